@@ -1,0 +1,42 @@
+option(TOKENLOOM_WERROR "Treat compiler warnings as errors" OFF)
+
+add_library(tokenloom_kernels STATIC
+  attention.cpp cpu.cpp dispatch.cpp memory.cpp pool.cpp program.cpp select.cpp isa/portable.cpp)
+set_target_properties(tokenloom_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+target_link_libraries(tokenloom_kernels PUBLIC Threads::Threads)
+
+# The compiler must not fuse or reorder floating-point operations: each tile shape is compiled apart, and all
+# of them have to round alike.
+if(MSVC)
+  target_compile_options(tokenloom_kernels PUBLIC /W3 /fp:precise $<$<BOOL:${TOKENLOOM_WERROR}>:/WX>)
+else()
+  target_compile_options(tokenloom_kernels PUBLIC
+    -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math $<$<BOOL:${TOKENLOOM_WERROR}>:-Werror>)
+endif()
+
+# Ask the compiler what it targets, since the host may differ. Only the files in isa/ get instruction-set flags.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("
+  #if !defined(__x86_64__) && !defined(_M_X64)
+  #error
+  #endif
+  int main() {}" TOKENLOOM_X86)
+
+function(add_instruction_set name flags)
+  target_sources(tokenloom_kernels PRIVATE isa/${name}.cpp)
+  set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
+endfunction()
+
+if(TOKENLOOM_X86)
+  target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_X86)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+    add_instruction_set(avx2 "/arch:AVX2")
+    add_instruction_set(avx512 "/arch:AVX512")
+    add_instruction_set(avx512_vnni "/arch:AVX512")
+  else()
+    add_instruction_set(avx2 "-mavx2;-mfma;-mf16c")
+    add_instruction_set(avx512 "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw")
+    add_instruction_set(avx512_vnni "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vnni")
+  endif()
+endif()

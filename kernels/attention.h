@@ -1,0 +1,81 @@
+// The paged KV cache, and causal attention over it.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "batch.h"
+#include "cpu.h"
+
+namespace tokenloom {
+
+struct CacheShape {
+  int layers, kv_heads, head_size;
+
+  int padded_head_size() const { return round_up(head_size, kLanes); }
+  size_t head_elements() const { return size_t{kPageTokens} * (head_size + padded_head_size()); }
+  size_t page_bytes() const { return sizeof(uint16_t) * head_elements() * kv_heads * layers; }
+};
+
+// A page holds every layer, so memory is touched in whole pages as they come into use.
+class Cache {
+ public:
+  Cache(const CacheShape& layout, int count);
+
+  uint16_t* head(int page, int layer, int kv_head) const {
+    return memory_.as<uint16_t>() +
+           ((size_t(page) * shape.layers + layer) * shape.kv_heads + kv_head) * shape.head_elements();
+  }
+  void copy_page(int source, int target);
+
+  const CacheShape shape;
+  const int pages;
+
+ private:
+  Memory memory_;
+};
+
+struct AttentionLayer {
+  int layer;
+  int heads;
+  float scale;
+  int window;  // a row sees this many positions, its own included; 0 for all
+};
+
+// Attention is computed for each segment of positions apart, and the parts are then merged in order. Rows
+// that see the same pages, whether of one sequence or of several with a common prefix, read them together.
+class Attention {
+ public:
+  // The rows must outlive the step.
+  void begin_step(const std::vector<Row>& rows);
+
+  // Stores the rows' keys and values, then attends. A row's own key and value are read back from the cache.
+  void run(Cpu& cpu, Cache& cache, const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
+           Rows out);
+
+ private:
+  struct Reader {
+    int row, begin, end, slot;
+  };
+  struct Visit {
+    const int32_t* pages;
+    int page_count;
+    std::vector<Reader> readers;
+  };
+  // As many rows as can hold their partial results at once.
+  struct Wave {
+    int first_row = 0;
+    std::vector<int> slots{0};  // row i owns [slots[i], slots[i + 1])
+    std::vector<Visit> visits;
+  };
+
+  std::vector<Wave> plan(int window) const;
+  void visit(const Cpu& cpu, const Cache& cache, const AttentionLayer& layer, const Visit& visit, int kv_head,
+             Rows queries, size_t partial_floats) const;
+
+  const std::vector<Row>* rows_ = nullptr;
+  std::map<int, std::vector<Wave>> plans_;  // by window
+  Memory partials_;
+};
+
+}  // namespace tokenloom

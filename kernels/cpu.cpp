@@ -1,0 +1,60 @@
+#include "cpu.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr size_t kSlabBytes = size_t{256} << 20;
+constexpr size_t kLookaheadBytes = size_t{8} << 20;  // prefetches past a slab's last matrix stay inside it
+constexpr size_t kCachedInputBytes = 384 << 10;      // the rows of one task should stay in a core's L2 cache
+
+size_t block_bytes(Format format) {
+  constexpr size_t kWeights = kPanel * kBlock, kScales = kPanel * 2;
+  if (format == Format::kQ8_0) return kScales + kWeights;
+  if (format == Format::kQ4_0) return kScales + kWeights / 2;
+  return kWeights * (format == Format::kF32 ? 4 : 2);
+}
+
+}  // namespace
+
+Matrix Cpu::pack(const Source& source, int outputs, int inputs, Format format) {
+  require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
+  require(format == source.format || format == Format::kQ8_0 || format == Format::kQ4_0,
+          "a matrix is either quantized or kept in its own format");
+  const int blocks = ceil_div(inputs, kBlock), panels = ceil_div(outputs, kPanel);
+  const size_t panel_bytes = blocks * block_bytes(format), bytes = panels * panel_bytes;
+  if (slab_used_ + bytes + kLookaheadBytes > slab_->size()) {
+    slab_ = std::make_shared<Memory>(std::max(kSlabBytes, bytes + kLookaheadBytes));
+    slab_used_ = 0;
+  }
+  const Packed packed{format, outputs, inputs, blocks, panel_bytes, slab_->as() + slab_used_};
+  slab_used_ += bytes;
+  pool.each(panels, [&](int panel) { loops.pack(source, packed, panel); });
+  return {packed, slab_};
+}
+
+void Cpu::multiply(Rows in, int count, std::span<const Target> targets, const ProductOptions& options) {
+  if (count == 0) return;
+  const Packed& first = *targets.front().weights;
+  // An odd number of cache lines keeps a tile's rows from competing for the same cache sets.
+  const size_t row_bytes = ((loops.prepared_bytes(first, options.fine) + 63) / 64 | 1) * 64;
+  prepared_.ensure(count * row_bytes);
+  uint8_t* prepared = prepared_.as();
+  each_row(count, [&](int row) { loops.prepare(first, options.fine, in[row], prepared + row * row_bytes); });
+
+  int panels = 0;
+  for (const Target& target : targets) panels += ceil_div(target.weights->outputs, kPanel);
+  const int bands = ceil_div(count, std::max(24, static_cast<int>(kCachedInputBytes / row_bytes)));
+  for (int band = 0; band < bands; ++band) {
+    const int row = count * band / bands, rows = count * (band + 1) / bands - row;
+    pool.each(panels, [&](int panel) {
+      const Target* target = targets.data();
+      for (; panel * kPanel >= target->weights->outputs; ++target)
+        panel -= ceil_div(target->weights->outputs, kPanel);
+      if (options.allowed != nullptr && options.allowed[panel] == 0) return;
+      loops.multiply({target->weights, panel, prepared + row * row_bytes, row_bytes, rows, options.fine,
+                      target->out[row] + panel * kPanel, target->out.stride, options.accumulate});
+    });
+  }
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,80 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+#if defined(TOKENLOOM_X86) && defined(_MSC_VER)
+#include <intrin.h>
+#elif defined(TOKENLOOM_X86)
+#include <cpuid.h>
+#endif
+
+namespace tokenloom {
+namespace {
+
+#ifdef TOKENLOOM_X86
+struct Registers {
+  unsigned eax, ebx, ecx, edx;
+};
+
+Registers cpuid(unsigned leaf) {
+#ifdef _MSC_VER
+  int raw[4];
+  __cpuidex(raw, static_cast<int>(leaf), 0);
+  return {unsigned(raw[0]), unsigned(raw[1]), unsigned(raw[2]), unsigned(raw[3])};
+#else
+  Registers result;
+  __cpuid_count(leaf, 0, result.eax, result.ebx, result.ecx, result.edx);
+  return result;
+#endif
+}
+
+// The registers that the operating system saves when it switches threads.
+unsigned saved_state() {
+#ifdef _MSC_VER
+  return static_cast<unsigned>(_xgetbv(0));
+#else
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+#endif
+}
+
+bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+void add_vector_loops(std::vector<const Loops*>& found) {
+  constexpr unsigned kFma = 1u << 12, kXsave = 1u << 27, kAvx = 1u << 28, kF16c = 1u << 29;
+  constexpr unsigned kAvx2 = 1u << 5, kAvx512F = 1u << 16, kAvx512Bw = 1u << 30, kVnni = 1u << 11;
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+  if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, kFma | kXsave | kAvx | kF16c)) return;
+  const Registers extended = cpuid(7);
+  if (!has(saved_state(), kYmmState) || !has(extended.ebx, kAvx2)) return;
+  if (has(saved_state(), kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw)) {
+    if (has(extended.ecx, kVnni)) found.push_back(&kAvx512VnniLoops);
+    found.push_back(&kAvx512Loops);
+  }
+  found.push_back(&kAvx2Loops);
+}
+#else
+void add_vector_loops(std::vector<const Loops*>&) {}
+#endif
+
+}  // namespace
+
+const std::vector<const Loops*>& usable_loops() {
+  static const auto usable = [] {
+    std::vector<const Loops*> found;
+    add_vector_loops(found);
+    found.push_back(&kPortableLoops);
+    return found;
+  }();
+  return usable;
+}
+
+const Loops& loops_called(const std::string& name) {
+  for (const Loops* loops : usable_loops()) {
+    if (name == loops->name) return *loops;
+  }
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,84 @@
+// Vectors on x86-64 with AVX-512 F and BW. A vector is one register.
+#pragma once
+
+#if defined(__GNUC__) && !defined(__clang__)
+// GCC 12 reports the placeholder operands inside its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
+
+#include "prelude.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kFloatRows = 6, kFloatVecs = 4;
+constexpr int kToNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+struct Vec {
+  __m512 all;
+};
+
+TL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+
+TL_INLINE Vec splat(float x) { return {_mm512_set1_ps(x)}; }
+TL_INLINE Vec load(const float* p) { return {_mm512_loadu_ps(p)}; }
+TL_INLINE Vec load_f16(const uint16_t* p) { return {_mm512_cvtph_ps(load_256(p))}; }
+TL_INLINE Vec load_bf16(const uint16_t* p) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16))};
+}
+TL_INLINE void store(Vec x, float* p) { _mm512_storeu_ps(p, x.all); }
+TL_INLINE void store_f16(Vec x, uint16_t* p) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x.all, kToNearest));
+}
+TL_INLINE void store_inputs(Vec x, int8_t* p) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x.all)));
+}
+TL_INLINE void store_words(Vec low, Vec high, uint8_t* p) {
+  const __m512i shifted = _mm512_slli_epi32(_mm512_cvtps_epi32(high.all), 16);
+  _mm512_storeu_si512(p, _mm512_or_si512(_mm512_cvtps_epi32(low.all), shifted));
+}
+
+TL_INLINE Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.all, b.all)}; }
+TL_INLINE Vec operator-(Vec a, Vec b) { return {_mm512_sub_ps(a.all, b.all)}; }
+TL_INLINE Vec operator*(Vec a, Vec b) { return {_mm512_mul_ps(a.all, b.all)}; }
+TL_INLINE Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.all, b.all)}; }
+TL_INLINE Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.all, b.all)}; }
+TL_INLINE Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.all, b.all)}; }
+TL_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
+TL_INLINE Vec abs(Vec x) { return {_mm512_abs_ps(x.all)}; }
+TL_INLINE Vec swap_pairs(Vec x) { return {_mm512_permute_ps(x.all, 0xb1)}; }
+TL_INLINE Vec if_bit(uint16_t bits, Vec yes, Vec no) { return {_mm512_mask_blend_ps(bits, no.all, yes.all)}; }
+TL_INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
+  return if_bit(_mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ), yes, no);
+}
+TL_INLINE Vec nearest(Vec x) { return {_mm512_roundscale_ps(x.all, kToNearest)}; }
+TL_INLINE Vec times_power_of_two(Vec x, Vec n) { return {_mm512_scalef_ps(x.all, n.all)}; }
+TL_INLINE float sum_of(Vec x) { return _mm512_reduce_add_ps(x.all); }
+TL_INLINE float max_of(Vec x) { return _mm512_reduce_max_ps(x.all); }
+TL_INLINE bool any_less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ) != 0; }
+
+// What both kinds of dot product have in common.
+template <int Bits>
+struct ByteDot {
+  static constexpr int kBits = Bits;
+  using Input = int8_t;
+  using Weights = __m512i;
+  using Sum = __m512i;
+
+  TL_INLINE static Weights weights(const uint8_t* half, int group) {
+    const __m512i bytes = _mm512_load_si512(half + group * Bits / 8 * 64);
+    if constexpr (Bits == 8) return bytes;
+    return _mm512_and_si512(group % 2 ? _mm512_srli_epi16(bytes, 4) : bytes, _mm512_set1_epi8(15));
+  }
+};
+
+}  // namespace
+}  // namespace tokenloom

@@ -1,0 +1,27 @@
+// What every instruction set's file starts with.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../loops.h"
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#define TL_INLINE __forceinline
+#define TL_UNROLL
+#else
+#define TL_INLINE [[maybe_unused]] inline __attribute__((always_inline))
+#define TL_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace tokenloom {
+namespace {
+
+TL_INLINE int32_t word_at(const void* address) {
+  int32_t word;
+  memcpy(&word, address, sizeof word);
+  return word;
+}
+
+}  // namespace
+}  // namespace tokenloom

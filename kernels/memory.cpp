@@ -1,0 +1,58 @@
+#include "memory.h"
+
+#include <new>
+#include <utility>
+
+#ifdef _WIN32
+#define NOMINMAX
+#include <windows.h>
+#else
+#include <sys/mman.h>
+#endif
+
+namespace tokenloom {
+
+Memory::Memory(size_t bytes) : size_(bytes) {
+  if (bytes == 0) return;
+#ifdef _WIN32
+  mapped_ = bytes;
+  data_ = mapping_ = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  if (mapping_ == nullptr) throw std::bad_alloc();
+#else
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const bool huge = bytes >= kHugePage;
+  mapped_ = bytes + (huge ? kHugePage : 0);
+  void* mapping =
+      mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  data_ = mapping_ = mapping;
+  if (huge) {
+    data_ =
+        reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(mapping) + kHugePage - 1) & ~(kHugePage - 1));
+#ifdef MADV_HUGEPAGE
+    madvise(data_, bytes, MADV_HUGEPAGE);  // only advice: a refusal costs speed and nothing else
+#endif
+  }
+#endif
+}
+
+Memory::Memory(Memory&& other) noexcept { *this = std::move(other); }
+
+Memory& Memory::operator=(Memory&& other) noexcept {
+  std::swap(mapping_, other.mapping_);
+  std::swap(mapped_, other.mapped_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Memory::~Memory() {
+  if (mapping_ == nullptr) return;
+#ifdef _WIN32
+  VirtualFree(mapping_, 0, MEM_RELEASE);
+#else
+  munmap(mapping_, mapped_);
+#endif
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,165 @@
+#include "program.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace tokenloom {
+namespace {
+
+// The extra vector lets loops read past a head's end, and keeps rows off each other's cache sets.
+size_t stride_of(int width) { return static_cast<size_t>(round_up(width, kBlock) + kLanes); }
+
+}  // namespace
+
+Program::Buffer Program::buffer(int width) {
+  require(width > 0, "a buffer cannot be empty");
+  buffers_.push_back({width, {}});
+  return static_cast<Buffer>(buffers_.size()) - 1;
+}
+
+int Program::rotation(std::vector<float> frequencies) {
+  require(2 * static_cast<int>(frequencies.size()) <= cache_.shape.head_size,
+          "a head has too few dimensions");
+  rotations_.push_back({std::move(frequencies), {}});
+  return static_cast<int>(rotations_.size()) - 1;
+}
+
+Rows Program::rows(Buffer buffer) const {
+  return {buffers_[buffer].memory.as<float>(), stride_of(buffers_[buffer].width)};
+}
+
+std::vector<float> Program::padded_for(Buffer buffer, std::vector<float> values) const {
+  require(static_cast<int>(values.size()) == width(buffer), "a vector does not fit its buffer");
+  values.resize(stride_of(width(buffer)));
+  return values;
+}
+
+void Program::embed(Buffer out, const Matrix& table) {
+  require(width(out) == table.packed.inputs && vocabulary_ == 0 && !narrowed_, "the embedding does not fit");
+  vocabulary_ = table.packed.outputs;
+  operations_.push_back([=, this] {
+    cpu_.each_row(count_,
+                  [&](int row) { cpu_.loops.unpack_row(table.packed, rows_[row].token, rows(out)[row]); });
+  });
+}
+
+void Program::rms_norm(Buffer out, Buffer in, std::vector<float> weight, float epsilon) {
+  require(width(out) == width(in), "a norm keeps its width");
+  operations_.push_back([=, this, weight = padded_for(in, std::move(weight))] {
+    cpu_.each_row(count_, [&](int row) {
+      cpu_.loops.rms_norm(rows(in)[row], weight.data(), buffers_[in].width, epsilon, rows(out)[row]);
+    });
+  });
+}
+
+void Program::project(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate) {
+  std::map<Format, std::vector<std::pair<Buffer, Matrix>>> by_format;
+  for (const auto& [out, matrix] : targets) {
+    require(matrix.packed.inputs == width(in) && matrix.packed.outputs == width(out),
+            "a matrix does not fit");
+    by_format[matrix.packed.format].emplace_back(out, matrix);
+  }
+  for (const auto& entry : by_format) {
+    operations_.push_back([=, this, group = entry.second, bound = std::vector<Target>()]() mutable {
+      bound.clear();
+      for (const auto& [out, matrix] : group) bound.push_back({&matrix.packed, rows(out)});
+      cpu_.multiply(rows(in), count_, bound, {.accumulate = accumulate});
+    });
+  }
+}
+
+void Program::add_bias(Buffer target, std::vector<float> bias) {
+  operations_.push_back([=, this, bias = padded_for(target, std::move(bias))] {
+    cpu_.each_row(count_, [&](int row) {
+      float* values = rows(target)[row];
+      for (size_t i = 0; i < bias.size(); ++i) values[i] += bias[i];
+    });
+  });
+}
+
+void Program::rotate(Buffer target, int rotation) {
+  const int head_size = cache_.shape.head_size, heads = width(target) / head_size;
+  const int pairs = static_cast<int>(rotations_.at(rotation).frequencies.size());
+  require(!narrowed_, "positions are gone after keep_wanted");
+  operations_.push_back([=, this] {
+    cpu_.each_row(count_, [&](int row) {
+      const float* cosines = rotations_[rotation].table.data() + size_t{2} * pairs * row;
+      cpu_.loops.rotate(rows(target)[row], heads, head_size, cosines, cosines + pairs, pairs);
+    });
+  });
+}
+
+void Program::attend(Buffer out, Buffer queries, Buffer keys, Buffer values, int layer, float scale,
+                     int window) {
+  const int kv_width = cache_.shape.kv_heads * cache_.shape.head_size;
+  require(width(keys) == kv_width && width(values) == kv_width && width(queries) % kv_width == 0 &&
+              width(out) == width(queries) && layer >= 0 && layer < cache_.shape.layers && window >= 0,
+          "attention does not fit the cache");
+  require(!narrowed_, "positions are gone after keep_wanted");
+  const AttentionLayer settings{layer, width(queries) / cache_.shape.head_size, scale, window};
+  operations_.push_back([=, this] {
+    attention_.run(cpu_, cache_, settings, rows(queries), rows(keys), rows(values), rows(out));
+  });
+}
+
+void Program::silu_gate(Buffer out, Buffer gate, Buffer up) {
+  require(width(out) == width(gate) && width(out) == width(up), "a gate keeps its width");
+  operations_.push_back([=, this] {
+    cpu_.each_row(count_, [&](int row) {
+      cpu_.loops.silu_gate(rows(gate)[row], rows(up)[row], buffers_[out].width, rows(out)[row]);
+    });
+  });
+}
+
+void Program::keep_wanted(std::vector<Buffer> buffers) {
+  for (Buffer buffer : buffers) require(buffer >= 0 && size_t(buffer) < buffers_.size(), "no such buffer");
+  require(!std::exchange(narrowed_, true), "rows can be dropped only once");
+  operations_.push_back([=, this] {
+    count_ = static_cast<int>(wanted_.size());
+    for (Buffer buffer : buffers) {
+      const Rows all = rows(buffer);
+      for (int row = 0; row < count_; ++row) {
+        if (wanted_[row] != row) std::memcpy(all[row], all[wanted_[row]], all.stride * sizeof(float));
+      }
+    }
+  });
+}
+
+void Program::load(const std::vector<Span>& spans) {
+  rows_.clear();
+  wanted_.clear();
+  for (const Span& span : spans) {
+    const int count = static_cast<int>(span.tokens.size());
+    require(span.start >= 0 && span.wanted >= 0 && span.wanted <= count, "a span's bounds are out of range");
+    require(size_t(span.start) + count <= span.pages.size() * kPageTokens, "a span has too few pages");
+    for (int32_t page : span.pages) require(page >= 0 && page < cache_.pages, "no such page");
+    for (int i = 0; i < count; ++i) {
+      require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary_, "a token is outside the vocabulary");
+      if (i >= count - span.wanted) wanted_.push_back(static_cast<int>(rows_.size()));
+      rows_.push_back({span.tokens[i], span.start + i, span.pages.data()});
+    }
+  }
+  count_ = static_cast<int>(rows_.size());
+}
+
+Rows Program::run(const std::vector<Span>& spans, Buffer result) {
+  require(narrowed_ && result >= 0 && size_t(result) < buffers_.size(), "the program is not complete");
+  load(spans);
+  for (Storage& storage : buffers_) storage.memory.ensure(count_ * stride_of(storage.width) * sizeof(float));
+  for (Rotation& rotation : rotations_) {
+    const size_t pairs = rotation.frequencies.size();
+    rotation.table.resize(2 * pairs * count_);
+    cpu_.each_row(count_, [&](int row) {
+      for (size_t i = 0; i < pairs; ++i) {
+        const float angle = static_cast<float>(rows_[row].position) * rotation.frequencies[i];
+        rotation.table[2 * pairs * row + i] = std::cos(angle);
+        rotation.table[2 * pairs * row + pairs + i] = std::sin(angle);
+      }
+    });
+  }
+  attention_.begin_step(rows_);
+  for (const auto& operation : operations_) operation();
+  return rows(result);
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,1 @@
+"""Backends turn tokens into logits. They neither schedule nor sample."""

@@ -1,0 +1,115 @@
+"""What a generation emits, and the errors that a caller can get."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class TokenloomError(Exception):
+    """An error whose message is meant for the user, and needs no traceback."""
+
+
+class SetupError(TokenloomError):
+    """A model, a file or a setting cannot be used."""
+
+
+class RequestError(TokenloomError):
+    """The request is at fault. `param` names the field."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(TokenloomError):
+    """The server is at fault."""
+
+
+class OverloadedError(TokenloomError):
+    """The server is too busy; the same request may work later."""
+
+
+class Candidate(NamedTuple):
+    """A token that could have come at some position."""
+
+    id: int
+    data: bytes
+    logprob: float
+
+
+@dataclass(slots=True)
+class Token:
+    """A token of a prompt or an answer, with its logprobs."""
+
+    id: int
+    data: bytes
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: tuple[Candidate, ...] = ()
+    forced: bool = False  # written by a constraint, not drawn
+    hidden: bool = False  # adds nothing to the text: an end token, or another control token
+    offset: int = 0  # characters before it, in the prompt or the answer
+    rank: int = 0  # its place among all tokens, from 1; only under `prompt_logprobs`
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What one choice used."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    queue_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A choice's first event, when the prompt was to be echoed or scored."""
+
+    choice: int
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(slots=True)
+class Text:
+    choice: int
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(slots=True)
+class Reasoning:
+    choice: int
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(slots=True)
+class CallPiece:
+    """A piece of a tool call. Calls are numbered from 0 and never interleave; only a first piece has the name."""
+
+    choice: int
+    index: int
+    name: str | None
+    arguments: str
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(slots=True)
+class Finish:
+    """A choice's last event. `stop` is the stop string or stop token that ended it, if one did."""
+
+    choice: int
+    reason: FinishReason
+    usage: Usage
+    stop: str | int | None = None
+    tokens: tuple[Token, ...] = ()
+
+
+Piece = Text | Reasoning | CallPiece
+Event = Prompt | Piece | Finish

@@ -1,0 +1,1 @@
+"""Finding a model, reading its files, and describing its architecture."""

@@ -1,0 +1,110 @@
+"""Reads a folder in the layout of transformers, with safetensors weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tokenloom.events import SetupError
+from tokenloom.models.checkpoint import Checkpoint, Tensor, mapped
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or, with a byte-order mark, UTF-16; any line ending."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text") from None
+    if "\0" in text:
+        raise SetupError(f"{path} is not UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return value
+
+
+def is_complete(folder: Path) -> bool:
+    files = [folder / "tokenizer.json", folder / "tokenizer_config.json", *_weight_files(folder)]
+    return len(files) > 2 and all(file.exists() for file in files)
+
+
+def read_folder(name: str, folder: Path) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        raise SetupError(f"{name} is not a model: it has no config.json")
+    config = read_json(folder / "config.json")
+    if method := config.get("quantization_config"):
+        method = method.get("quant_method", "an unknown method") if isinstance(method, dict) else method
+        raise SetupError(f"{name} is quantized with {method}, which is not supported; use the original model")
+    files = _weight_files(folder)
+    if not files:
+        raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
+    tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
+    if not (folder / "tokenizer.json").exists():
+        raise SetupError(f"{name} has no tokenizer.json")
+    tokenizer = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    generation = read_json(folder / "generation_config.json")
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in tokenizer.items()}
+    ends = [source.get("eos_token_id") for source in (generation, config)]
+    return Checkpoint(
+        name=name,
+        path=folder,
+        config=config,
+        tensors=tensors,
+        tokenizer_json=read_text(folder / "tokenizer.json"),
+        chat_templates=_templates(folder, tokenizer.get("chat_template")),
+        named_tokens={key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)},
+        end_tokens=tuple(t for end in ends for t in (end if isinstance(end, list) else [end]) if type(t) is int),
+        generation=generation,
+    )
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    # The library checks the header against the file, but cannot give bf16 data without torch.
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except FileNotFoundError:
+        raise SetupError(f"{path} is missing") from None
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"{path} is truncated or corrupt: {error}") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        tensors[name] = Tensor(
+            name, entry["dtype"], tuple(entry["shape"]), mapped(path, 8 + length + begin, end - begin)
+        )
+    return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if isinstance(shards, dict):
+        return [folder / name for name in sorted({Path(str(shard)).name for shard in shards.values()})]
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _templates(folder: Path, inline: Any) -> dict[str, str]:
+    if (folder / "chat_template.jinja").exists():
+        files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+        return {name: read_text(file) for name, file in {**files, "default": folder / "chat_template.jinja"}.items()}
+    inline = inline or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(inline, list):
+        return {str(entry.get("name")): str(entry.get("template")) for entry in inline if isinstance(entry, dict)}
+    return {"default": inline} if isinstance(inline, str) else {}

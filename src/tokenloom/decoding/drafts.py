@@ -1,0 +1,91 @@
+"""Guesses at the next tokens, from where the latest ones came before: in a prediction, the prompt or the answer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_LONGEST_MATCH = 12
+_MOST_GUESSES = 32
+_SEPARATOR = -1
+# How often a guess is right, before this answer has shown better. Index 0 is for going on past a changed
+# token; the others are by the length of the match.
+_PRIOR = (0.4, 0.12, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.92)
+_LEARNING_RATE = 0.1
+_RUN_WORTH_RESUMING = 4
+
+
+class Drafter:
+    """It learns from every drawn token whether it would have been right, so not guessing costs no knowledge."""
+
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int], room: int) -> None:
+        self._prediction_length = len(prediction)
+        self._length = len(prediction) + 1 + len(prompt)
+        self._text = np.empty(self._length + room, np.int32)
+        self._text[: self._length] = [*prediction, _SEPARATOR, *prompt]
+        self._odds = list(_PRIOR)
+        self._next = 0 if prediction else -1  # where the expected token is, or -1
+        self._match = _LONGEST_MATCH if prediction else 0
+        self._left_at = 0  # where the last long run broke off
+        self._unchecked: list[int] = []
+        self._from_prediction = False
+        self.predicted = self.predicted_rightly = 0  # guesses that came from the prediction
+
+    def submit(self, guesses: list[int]) -> None:
+        """Notes the guesses that a step is going to check."""
+        self._unchecked = guesses[::-1]
+        self._from_prediction = 0 <= self._next < self._prediction_length
+        self.predicted += len(guesses) * self._from_prediction
+
+    def observe(self, token: int, drawn: bool) -> bool:
+        """Takes the answer's next token. Returns whether it was a submitted guess."""
+        accepted = bool(self._unchecked) and self._unchecked.pop() == token
+        if not accepted:
+            self._unchecked = []
+        self.predicted_rightly += accepted and self._from_prediction
+        self._follow(token, drawn)
+        return accepted
+
+    def rewind(self, length: int) -> None:
+        """Cuts the prompt and answer back to so many tokens."""
+        self._length = self._prediction_length + 1 + length
+        self._next, self._match, self._left_at = -1, 0, 0
+
+    def _follow(self, token: int, drawn: bool) -> None:
+        self._text[self._length] = token
+        self._length += 1
+        right = self._next >= 0 and self._text[self._next] == token
+        if drawn and self._next >= 0:
+            self._odds[self._match] += _LEARNING_RATE * (right - self._odds[self._match])
+        if right and self._match != 1:
+            self._next, self._match = self._next + 1, min((self._match or 2) + 1, _LONGEST_MATCH)
+            return
+        was_in_a_run = self._match >= _RUN_WORTH_RESUMING
+        if was_in_a_run:
+            self._left_at = self._next
+        self._search()
+        if was_in_a_run and self._match < 3 and abs(self._next - self._left_at) > _RUN_WORTH_RESUMING:
+            self._next, self._match = self._left_at + 1, 0
+
+    def guess(self, worthwhile: float) -> list[int]:
+        """As many tokens as each have at least this chance of being used."""
+        if self._next < 0:
+            return []
+        chance, match, count = 1.0, self._match, 0
+        while count < _MOST_GUESSES and (chance := chance * self._odds[match]) >= worthwhile:
+            match, count = min((match or 2) + 1, _LONGEST_MATCH), count + 1
+        guesses: list[int] = self._text[self._next : min(self._next + count, self._length)].tolist()
+        return guesses[: guesses.index(_SEPARATOR)] if _SEPARATOR in guesses else guesses
+
+    def _search(self) -> None:
+        """Finds the longest earlier match of the text's end; of several, the first since the last run, or the last."""
+        text = self._text[: self._length]
+        followers = np.flatnonzero(text[:-1] == text[-1]) + 1
+        self._next, self._match = -1, 0
+        while len(followers):
+            self._match += 1
+            place = int(np.searchsorted(followers, self._left_at)) if self._left_at else len(followers)
+            self._next = int(followers[min(place, len(followers) - 1)])
+            if self._match == _LONGEST_MATCH or self._match == len(text):
+                break
+            followers = followers[followers > self._match]
+            followers = followers[text[followers - self._match - 1] == text[-self._match - 1]]

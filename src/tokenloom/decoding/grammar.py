@@ -1,0 +1,74 @@
+"""A position in a compiled grammar. llguidance reports an error by allowing only the end token; here it raises."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+
+from tokenloom.decoding.rows import Mask
+from tokenloom.decoding.schema.keywords import cause
+from tokenloom.events import RequestError
+
+
+class Grammar:
+    """An answer has to follow one of several alternatives, such as a schema and a tool call, each with a matcher."""
+
+    def __init__(
+        self, matchers: Sequence[LLMatcher], words: int, param: str, on_error: Callable[[], object] = lambda: None
+    ) -> None:
+        self._matchers = list(matchers)
+        self._words = words  # in a mask
+        self._param = param
+        self._on_error = on_error
+        self._mask: Mask | None = None
+        self._check()
+
+    def copy(self) -> "Grammar":
+        twin = Grammar([matcher.deep_copy() for matcher in self._matchers], self._words, self._param, self._on_error)
+        twin._mask = self._mask
+        return twin
+
+    @property
+    def may_end(self) -> bool:
+        return any(matcher.is_accepting() for matcher in self._matchers)
+
+    @property
+    def must_end(self) -> bool:
+        return all(matcher.is_stopped() for matcher in self._matchers)
+
+    def mask(self) -> Mask:
+        if self._mask is None:
+            masks = [np.frombuffer(matcher.compute_bitmask(), np.uint32, self._words) for matcher in self._matchers]
+            self._check()
+            self._mask = masks[0] if len(masks) == 1 else np.bitwise_or.reduce(masks)
+        return self._mask
+
+    def advance(self, tokens: list[int]) -> None:
+        if len(self._matchers) > 1:
+            alive = [matcher for matcher in self._matchers if matcher.validate_tokens(tokens) == len(tokens)]
+            self._matchers = alive or self._matchers
+        for matcher in self._matchers:
+            matcher.consume_tokens(tokens)
+        self._mask = None
+        self._check()
+
+    def count_valid(self, tokens: list[int]) -> int:
+        """How many of these could come next, in any tokenization. It does not advance."""
+        return max(matcher.validate_tokens(tokens) for matcher in self._matchers)
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next. The last forced bytes are left out if a token could reach past them."""
+        tokens = self._matchers[0].compute_ff_tokens() if len(self._matchers) == 1 else []
+        self._check()
+        return tokens
+
+    def forced_bytes(self) -> bytes:
+        return self._matchers[0].compute_ff_bytes() if len(self._matchers) == 1 else b""
+
+    def _check(self) -> None:
+        for matcher in self._matchers:
+            if matcher.is_error():
+                self._on_error()
+                raise RequestError(
+                    f"{self._param} cannot be followed: {cause(matcher.get_error())}", self._param, "grammar_error"
+                )

@@ -1,0 +1,83 @@
+"""All that constrains one choice: its grammar, its thinking budget and its duty to close in time."""
+
+from dataclasses import dataclass, field
+
+from tokenloom.decoding.closing import Closer
+from tokenloom.decoding.grammar import Grammar
+from tokenloom.decoding.rows import Mask
+from tokenloom.decoding.thought import Thought
+from tokenloom.text.reasoning import Thinking
+from tokenloom.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What a request's choices have in common. Its grammar stays at the start."""
+
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
+    thinking_budget: int | None = None
+    closer: Closer | None = None
+    shortest: list[int] = field(default_factory=list)  # a whole answer that fits, if there is a closer
+
+
+class Guide:
+    """Its state is a function of the tokens that were drawn, so it can be made anew and replayed."""
+
+    def __init__(self, constraints: Constraints, tokenizer: Tokenizer, room: int) -> None:
+        self.room = room  # tokens that the answer may still have
+        self.thought = Thought(constraints.thinking, constraints.thinking_budget)
+        self._tokenizer = tokenizer
+        self._grammar = constraints.grammar and constraints.grammar.copy()
+        self._closer = constraints.closer
+        self._plan = constraints.shortest
+        self._must_close = False
+
+    def mask(self) -> Mask | None:
+        return self._grammar.mask() if self._grammar else None
+
+    def accept(self, token: int) -> bool:
+        """Advances by a token that the mask allows; unless it would leave no way to close, which is then forced."""
+        grammar = self._grammar
+        if grammar is not None and token in self._tokenizer.end_tokens:
+            self.room = 0
+            return True
+        if grammar is not None and self._closer is not None:
+            plan = self._closer.after(grammar, token, self._plan, self.room - 1)
+            if plan is None:
+                self._must_close = True
+                return False
+            self._plan = plan
+        if grammar is not None:
+            grammar.advance([token])
+        self.thought.advance(self._tokenizer.vocabulary.data[token])
+        self.room -= 1
+        return True
+
+    def take_forced(self) -> list[int]:
+        """Advances over the tokens about which there is no choice, and returns them."""
+        taken: list[int] = []
+        while self.room and not self._must_close and (tokens := self._forced()):
+            for token in tokens[: self.room]:
+                if not self.accept(token):
+                    break
+                taken.append(token)
+        if self._must_close and self.room:
+            taken += self._plan
+            self.room = 0
+        return taken
+
+    def likely(self) -> list[int]:
+        """The usual spelling of bytes that are forced but whose tokens are not."""
+        data = self._grammar.forced_bytes() if self._grammar else b""
+        return self._tokenizer.encode_bytes(data) if data else []
+
+    def possible(self, guesses: list[int]) -> list[int]:
+        return guesses[: self._grammar.count_valid(guesses)] if self._grammar and guesses else guesses
+
+    def _forced(self) -> list[int]:
+        if marker := self.thought.overdue():
+            return self._tokenizer.encode_fragment(marker)
+        if self._grammar is None:
+            return []
+        return list(self._tokenizer.end_tokens[:1]) if self._grammar.must_end else self._grammar.forced_tokens()

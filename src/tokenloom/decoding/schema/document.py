@@ -1,0 +1,110 @@
+"""A schema as its author wrote it: references, and the spellings of older drafts and OpenAPI."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote, urljoin
+
+Node = dict[str, Any]
+
+_RENAMED = {"divisibleBy": "multipleOf", "extends": "allOf"}
+_DATA = ("const", "enum", "default", "examples")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+
+
+def pointer(path: str, *keys: object) -> str:
+    return path + "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
+
+
+def modern(node: Node) -> Node:
+    """The node's own keywords, as draft 2020-12 spells them."""
+    node = {_RENAMED.get(key, key): value for key, value in node.items()}
+    if node.pop("nullable", None) is True:
+        return {"anyOf": [node, {"type": "null"}]}
+    if isinstance(node.get("allOf"), dict):
+        node["allOf"] = [node["allOf"]]
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
+    if isinstance(node.get("required"), bool):
+        del node["required"]  # draft 3 says this on the property itself; its parent picks it up below
+    if isinstance(properties := node.get("properties"), dict):
+        flagged = [
+            name for name, child in properties.items() if isinstance(child, dict) and child.get("required") is True
+        ]
+        if flagged and isinstance(required := node.get("required", []), list):
+            node["required"] = required + flagged
+    if node.get("type") == "any":
+        del node["type"]
+    return node
+
+
+class Document:
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+    def resolve(self, reference: object, at: str) -> tuple[str, Any] | None:
+        """The path and the schema that a `$ref` at some path points to. None if it is not in this document."""
+        if not isinstance(reference, str):
+            return None
+        bases, named = self._index
+        while at not in bases:
+            at = at.rpartition("/")[0]
+        address, _, fragment = reference.partition("#")
+        address = _joined(bases[at], address)
+        if fragment and not fragment.startswith("/"):
+            return named.get(f"{address}#{fragment}")
+        if address not in named:
+            return None
+        path, target = named[address]
+        for part in unquote(fragment).split("/")[1:]:
+            key = part.replace("~1", "/").replace("~0", "~")
+            options = {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
+            if not isinstance(options, dict) or key not in options:
+                return None
+            path, target = pointer(path, key), options[key]
+        return path, target
+
+    def conjuncts(self, node: Any, path: str, hops: int = 8) -> Iterator[tuple[Node, str]]:
+        """The node, and the schemas that `$ref` and `allOf` make it obey as well."""
+        if not isinstance(node, dict) or hops == 0:
+            return
+        node = modern(node)
+        yield node, path
+        if target := self.resolve(node.get("$ref"), path):
+            yield from self.conjuncts(target[1], target[0], hops - 1)
+        for index, part in enumerate(node["allOf"] if isinstance(node.get("allOf"), list) else []):
+            yield from self.conjuncts(part, pointer(path, "allOf", index), hops // 2)
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, str], dict[str, tuple[str, Any]]]:
+        """The base address at each path that sets one, and the schemas that have an address or an anchor."""
+        bases, named = {"#": ""}, {"": ("#", self.root)}
+        pending = [("#", self.root, "")]
+        while pending:
+            path, node, base = pending.pop()
+            if isinstance(node, list):
+                pending += [(pointer(path, index), item, base) for index, item in enumerate(node)]
+            if not isinstance(node, dict):
+                continue
+            address, _, anchor = own.partition("#") if isinstance(own := node.get("$id"), str) else ("", "", "")
+            if address:
+                base = bases[path] = _joined(base, address)
+                named[base] = (path, node)
+            if anchor := node.get("$anchor") or node.get("$dynamicAnchor") or anchor:
+                named[f"{base}#{anchor}"] = (path, node)
+            for key, value in node.items():
+                if key in _MAPS and isinstance(value, dict):
+                    pending += [(pointer(path, key, name), child, base) for name, child in value.items()]
+                elif key not in _DATA and isinstance(value, dict | list):
+                    pending.append((pointer(path, key), value, base))
+        return bases, named
+
+
+def _joined(base: str, address: str) -> str:
+    try:
+        return urljoin(base, address) if address else base
+    except ValueError:
+        return address

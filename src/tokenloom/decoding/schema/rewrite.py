@@ -1,0 +1,242 @@
+"""The rewrite itself. Every change narrows a schema or leaves it equal, except those reported as ignored."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher
+
+from tokenloom.decoding.schema import keywords
+from tokenloom.decoding.schema.disjoint import Prover
+from tokenloom.decoding.schema.document import Document, Node, modern, pointer
+from tokenloom.events import RequestError
+
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_DEFINITIONS = 2000
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """Every `$ref` in it points straight into `definitions`."""
+
+    root: Any
+    definitions: dict[str, Any]
+    ignored: list[str]
+
+    def standalone(self, node: Any) -> str:
+        """The root or a part of it, as llguidance takes it."""
+        body = node if isinstance(node, dict) else {} if node else {"enum": []}
+        return json.dumps({**body, "$defs": self.definitions, "x-guidance": _ONE_LINE})
+
+
+@dataclass(frozen=True)
+class _Role:
+    """What its surroundings ask of a schema."""
+
+    part: bool = False  # it describes an object together with others, so it must not close that object
+    shared: frozenset[str] | None = frozenset()  # children that those others describe too; None for all
+    tag: str | None = None  # a property to make required, since it tells a oneOf's branches apart
+
+
+_WHOLE = _Role()
+
+
+def rewrite(schema: Any, strict: bool, param: str, probe: bool = False) -> Rewritten:
+    """With `probe`, each part is tried on llguidance alone: slow, but it finds the keyword behind a failure."""
+    try:
+        return _Rewriter(Document(schema), strict, param, probe).run()
+    except RecursionError:
+        raise RequestError(f"{param} is nested too deeply", param) from None
+
+
+class _Rewriter:
+    def __init__(self, document: Document, strict: bool, param: str, probe: bool) -> None:
+        self._document = document
+        self._strict, self._param, self._probe = strict, param, probe
+        self._ignored: dict[str, None] = {}
+        self._names: dict[tuple[str, _Role], str] = {}
+        self._pending: list[tuple[str, Any, str, _Role]] = []
+        self._one_ofs: list[tuple[list[Any], list[Any], str]] = []
+
+    def run(self) -> Rewritten:
+        root, definitions = self._schema(self._document.root, "#", _WHOLE), {}
+        while self._pending:
+            name, target, path, role = self._pending.pop()
+            definitions[name] = self._schema(target, path, role)
+        prover = Prover(Document({"$defs": definitions}), self._document)
+        for ours, theirs, path in self._one_ofs:
+            pairs = ((i, j) for i in range(len(ours)) for j in range(len(theirs)) if i != j)
+            if not all(prover.disjoint((ours[i], "#"), (theirs[j], pointer(path, "oneOf", j))) for i, j in pairs):
+                self._give_up("oneOf", path, "its branches may overlap; anyOf would work")
+        return Rewritten(root, definitions, list(self._ignored))
+
+    def _give_up(self, key: str, path: str, reason: str = "") -> None:
+        if self._strict:
+            message = f"{self._param}: {key} at {path} cannot be enforced{reason and f' ({reason})'}"
+            raise RequestError(message, self._param, "unsupported_schema")
+        self._ignored[self._param + pointer(path, key)] = None
+
+    def _typed(self, node: Node, key: str, kind: type, path: str) -> Any:
+        if key in node and not isinstance(node[key], kind):
+            self._give_up(key, path, "its value has the wrong type")
+        return node[key] if isinstance(node.get(key), kind) else kind()
+
+    def _schema(self, node: Any, path: str, role: _Role) -> Any:
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            self._give_up(path.rpartition("/")[2], path.rpartition("/")[0] or "#", "it is not a schema")
+            return True
+        node = modern(node)
+        if "propertyNames" in node and isinstance(node["propertyNames"], dict):
+            names = self._document.conjuncts(node["propertyNames"], pointer(path, "propertyNames"))
+            node = keywords.spell_out_names(node, [part for part, _ in names])
+        for key in keywords.unenforceable(node):
+            self._give_up(key, path)
+        out = {key: value for key, value in node.items() if key in keywords.PLAIN}
+        self._format(out, path)
+        required = self._typed(node, "required", list, path) + [role.tag] * (role.tag is not None)
+        if "required" in out or required:
+            out["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
+        combined = _sources(node) > 1
+        group = self._group(node, path) if combined else [node]
+        if combined and role.shared is not None:
+            counts = Counter(name for member in group for name in _children(member))
+            role = _Role(role.part, role.shared | {name for name, count in counts.items() if count > 1}, role.tag)
+        self._descend(node, out, path, role)
+        self._combine(node, out, path, _Role(role.part or combined, role.shared, role.tag))
+        if role.tag is not None and not combined and not _children(node) and "required" not in node:
+            del out["required"]  # whatever this refers to has been given the tag
+        if not role.part:
+            _close(out, group)
+        if self._probe:
+            self._find_culprit(out, path)
+        return out
+
+    def _format(self, out: Node, path: str) -> None:
+        name = str(out.get("format"))
+        if "format" not in out or name in keywords.FORMATS:
+            return
+        del out["format"]
+        if narrower := keywords.NARROWER_FORMATS.get(name):
+            out["format"] = narrower
+        elif name in keywords.NARROWER_FORMATS:
+            self._give_up("format", path, f"the format {name} is not supported")
+        else:  # outside the standard, where a format is only a remark
+            self._ignored[self._param + pointer(path, "format")] = None
+
+    def _descend(self, node: Node, out: Node, path: str, role: _Role) -> None:
+        def child(value: Any, name: str, *keys: object) -> Any:
+            shared = role.shared is None or name in role.shared
+            return self._schema(value, pointer(path, *keys), _Role(True, None) if shared else _WHOLE)
+
+        for key in ("properties", "patternProperties"):
+            if key in node:
+                out[key] = {name: child(v, name, key, name) for name, v in self._typed(node, key, dict, path).items()}
+        if items := self._typed(node, "prefixItems", list, path):
+            out["prefixItems"] = [child(item, "[]", "prefixItems", index) for index, item in enumerate(items)]
+        for key, name in (("items", "[]"), ("additionalProperties", "{}")):
+            if key in node:
+                out[key] = child(node[key], name, key)
+
+    def _combine(self, node: Node, out: Node, path: str, role: _Role) -> None:
+        def branches(key: str, role: _Role) -> list[Any]:
+            return [
+                self._schema(b, pointer(path, key, i), role) for i, b in enumerate(self._typed(node, key, list, path))
+            ]
+
+        if "$ref" in node:
+            if target := self._document.resolve(node["$ref"], path):
+                out["$ref"] = f"#/$defs/{self._definition(*target, role)}"
+            else:
+                self._give_up("$ref", path, "it points to nothing in this schema")
+        for key in ("allOf", "anyOf"):
+            if found := branches(key, role):
+                out[key] = found
+        if found := branches("oneOf", _Role(role.part, role.shared, self._tag(node, path) or role.tag)):
+            self._one_ofs.append((found, node["oneOf"], path))
+            if "anyOf" in out:
+                out["allOf"] = [*out.get("allOf", []), {"anyOf": out["anyOf"]}]
+            out["anyOf"] = found
+
+    def _definition(self, path: str, target: Any, role: _Role) -> str:
+        if (path, role) not in self._names:
+            if len(self._names) == _MOST_DEFINITIONS:
+                raise RequestError(f"{self._param} refers to more than {_MOST_DEFINITIONS} definitions", self._param)
+            name = self._names[path, role] = f"d{len(self._names)}"
+            self._pending.append((name, target, path, role))
+        return self._names[path, role]
+
+    def _group(self, node: Node, path: str, hops: int = 3) -> list[Node]:
+        """Every schema that may describe the same value as this one."""
+        group = []
+        for member, at in self._document.conjuncts(node, path):
+            group.append(member)
+            for key in ("anyOf", "oneOf"):
+                for index, branch in enumerate(member[key] if hops and isinstance(member.get(key), list) else []):
+                    group += self._group(branch, pointer(at, key, index), hops - 1)
+        return group
+
+    def _tag(self, node: Node, path: str) -> str | None:
+        """A property that has fixed values in every branch of a oneOf. Pydantic may leave it optional."""
+        common: list[str] | None = None
+        for index, branch in enumerate(node["oneOf"] if isinstance(node.get("oneOf"), list) else []):
+            fixed = [
+                name
+                for member in self._group(branch, pointer(path, "oneOf", index))
+                if isinstance(member.get("properties"), dict)
+                for name, child in member["properties"].items()
+                if isinstance(child, dict) and child.keys() & {"const", "enum"}
+            ]
+            common = fixed if common is None else [name for name in common if name in fixed]
+        stated = node["discriminator"].get("propertyName") if isinstance(node.get("discriminator"), dict) else None
+        return stated if isinstance(stated, str) else common[0] if common else None
+
+    def _find_culprit(self, out: Node, path: str) -> None:
+        for key in [key for key in out if key in keywords.PLAIN or key == "patternProperties"]:
+            alone = {key: dict.fromkeys(out[key], True) if key == "patternProperties" else out[key]}
+            if key in ("minProperties", "maxProperties"):
+                alone |= {other: out[other] for other in ("required", "additionalProperties") if other in out}
+                alone |= {"properties": dict.fromkeys(out.get("properties", ()), True)}
+                alone |= {"additionalProperties": alone.get("additionalProperties") is not False}
+            error = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": alone}]}))
+            if error and "nsatisfiable" not in error:
+                self._give_up(key, path, keywords.cause(error))
+                del out[key]
+
+
+def _children(node: Node) -> list[str]:
+    names = list(node["properties"]) if isinstance(node.get("properties"), dict) else []
+    return (
+        names
+        + ["[]"] * ("items" in node or "prefixItems" in node)
+        + ["{}"] * isinstance(node.get("additionalProperties"), dict)
+    )
+
+
+def _sources(node: Node) -> int:
+    """How many schemas describe this value's members at once."""
+    own = bool(
+        _children(node) or node.keys() & {"required", "additionalProperties", "patternProperties", "minProperties"}
+    )
+    parts = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
+    return own + parts + len(node.keys() & {"$ref", "anyOf", "oneOf"})
+
+
+def _close(out: Node, group: list[Node]) -> None:
+    """An object that lists its properties gets no others, unless its schema asks for them."""
+    listing = [member for member in group if isinstance(member.get("properties"), dict)]
+    if not listing:
+        return
+    if len(group) == 1 and not out.keys() & {"type", "enum", "const"}:
+        out["type"] = "object"
+    if any(member.keys() & {"additionalProperties", "patternProperties", "enum", "const"} for member in group):
+        return
+    names = [name for member in listing for name in member["properties"]]
+    names += [
+        name for m in group if isinstance(m.get("required"), list) for name in m["required"] if isinstance(name, str)
+    ]
+    if all(not isinstance(m.get("minProperties"), int) or m["minProperties"] <= len(set(names)) for m in group):
+        out["properties"] = dict.fromkeys(names, True) | out.get("properties", {})
+        out["additionalProperties"] = False

@@ -1,0 +1,1 @@
+"""Between text and tokens: tokenizing, chat templates, stops, reasoning and tool calls."""

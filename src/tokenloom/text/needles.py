@@ -1,0 +1,28 @@
+"""Looking for several strings in text that arrives in pieces."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import AnyStr, Generic
+
+
+class Needles(Generic[AnyStr]):
+    def __init__(self, needles: Iterable[AnyStr]) -> None:
+        self._sorted: list[AnyStr] = sorted(set(needles))
+        self._longest = max(map(len, self._sorted), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._sorted)
+
+    def find(self, text: AnyStr, ending_after: int = 0) -> tuple[int, AnyStr] | None:
+        """The earliest match that ends past `ending_after`: its place, and the shortest needle there."""
+        places = ((text.find(needle, max(ending_after - len(needle) + 1, 0)), needle) for needle in self._sorted)
+        return min((found for found in places if found[0] >= 0), default=None)
+
+    def settled(self, text: AnyStr) -> int:
+        """The length of the part in which no further text could start a match."""
+        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+            tail = text[start:]
+            place = bisect_left(self._sorted, tail)
+            if any(needle.startswith(tail) and needle != tail for needle in self._sorted[place : place + 2]):
+                return start
+        return len(text)

@@ -1,0 +1,93 @@
+"""Splits an answer into reasoning, text and tool calls as it arrives."""
+
+from dataclasses import dataclass
+
+from tokenloom.events import CallPiece, Piece, Reasoning, Text
+from tokenloom.options import Tool
+from tokenloom.text.reader import Reader, Reading
+from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
+from tokenloom.text.tool_formats.base import ToolFormat
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an answer may hold. The grammar and the parser are both made from it."""
+
+    thinking: Thinking | None = None
+    tool_format: ToolFormat | None = None
+    tools: tuple[Tool, ...] = ()  # those that may be called
+    prose: bool = True  # whether free text may come before a call, or instead of one
+    many_calls: bool = True
+
+
+class Parser:
+    def __init__(self, choice: int, layout: Layout) -> None:
+        self.calls = 0
+        self._choice = choice
+        self._layout = layout
+        self._reader = Reader()
+        self._pieces: list[Piece] = []
+        self._steps = self._answer()
+
+    def push(self, text: str, last: bool = False) -> list[Piece]:
+        self._reader.text += text
+        self._reader.ended = last
+        next(self._steps, None)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _answer(self) -> Reading[None]:
+        reader, layout = self._reader, self._layout
+        if layout.thinking is not None:
+            yield from self._thinking(layout.thinking)
+        if layout.tool_format is not None and (yield from self._up_to_a_call(layout.tool_format)):
+            yield from self._calls(layout.tool_format)
+            return
+        while (yield from reader.more()):
+            self._text(reader.take(len(reader.text)))
+
+    def _thinking(self, style: Thinking) -> Reading[None]:
+        reader = self._reader
+        if not style.opened:
+            if not (yield from reader.starts_with([style.opening])):
+                return
+            reader.take(len(style.opening))
+        yield from reader.skip_newlines(MOST_NEWLINES_AFTER)
+        yield from reader.until([style.closing], self._reasoning, trim="\n")
+        yield from reader.skip_newlines(MOST_NEWLINES_AFTER)
+
+    def _up_to_a_call(self, shape: ToolFormat) -> Reading[bool]:
+        """Passes on any prose, and takes the trigger. False if no call comes."""
+        reader = self._reader
+        if shape.bare and (yield from reader.starts_with([shape.head(tool.name) for tool in self._layout.tools])):
+            return True
+        if not self._layout.prose and not (yield from reader.starts_with([shape.trigger])):
+            if reader.ended and shape.trigger.startswith(reader.text):
+                reader.text = ""  # a call that was cut off at its very start
+            return False
+        return (yield from reader.until([shape.trigger], self._text, trim=" \n")) is not None
+
+    def _calls(self, shape: ToolFormat) -> Reading[None]:
+        reader, tools = self._reader, {tool.name: tool for tool in self._layout.tools}
+        while shape.before_name == "" or (yield from reader.collect(shape.before_name)) is not None:
+            name = yield from reader.collect(shape.after_name)
+            if name is None:
+                return
+            name = name.partition(shape.id_marker)[0] if shape.id_marker else name
+            self._pieces.append(CallPiece(self._choice, self.calls, name, ""))
+            self.calls += 1
+            yield from shape.read_arguments(reader, tools[name], self._arguments)
+            if shape.before_name == "" and (yield from reader.collect(shape.trigger)) is None:
+                return
+
+    def _text(self, text: str) -> None:
+        if text:
+            self._pieces.append(Text(self._choice, text))
+
+    def _reasoning(self, text: str) -> None:
+        if text:
+            self._pieces.append(Reasoning(self._choice, text))
+
+    def _arguments(self, text: str) -> None:
+        if text:
+            self._pieces.append(CallPiece(self._choice, self.calls - 1, None, text))

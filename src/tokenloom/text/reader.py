@@ -1,0 +1,75 @@
+"""Reading text that arrives in pieces, with generators that pause until there is enough of it."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from tokenloom.text.needles import Needles
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text = ""
+        self.ended = False
+
+    def take(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        return taken
+
+    def more(self) -> Reading[bool]:
+        """Waits for text. False if none is left to come."""
+        while not self.text and not self.ended:
+            yield
+        return bool(self.text)
+
+    def starts_with(self, options: Sequence[str]) -> Reading[bool]:
+        """Looks ahead, and takes nothing."""
+        while not self.text.startswith(tuple(options)):
+            if self.ended or not any(option.startswith(self.text) for option in options):
+                return False
+            yield
+        return True
+
+    def skip_newlines(self, most: int) -> Reading[None]:
+        while most and (yield from self.starts_with(["\n"])):
+            self.take(1)
+            most -= 1
+
+    def until(self, markers: Sequence[str], sink: Sink, trim: str = "") -> Reading[str | None]:
+        """Gives `sink` the text before a marker, less any `trim` characters at its end.
+
+        Returns the marker, which is taken too, or None if the text ends first.
+        """
+        needles = Needles(markers)
+        while (found := needles.find(self.text)) is None:
+            if self.ended:
+                sink(self.take(len(self.text)))
+                return None
+            sink(self.take(len(self.text[: needles.settled(self.text)].rstrip(trim))))
+            yield
+        sink(self.take(found[0]).rstrip(trim))
+        return self.take(len(found[1]))
+
+    def collect(self, marker: str) -> Reading[str | None]:
+        """The text before a marker, or None if the marker never comes."""
+        parts: list[str] = []
+        found = yield from self.until([marker], parts.append)
+        return None if found is None else "".join(parts)
+
+    def json_object(self, sink: Sink) -> Reading[None]:
+        """Passes on one object, whose syntax a grammar has already seen to."""
+        depth, quoted, escaped = 0, False, False
+        while (yield from self.more()):
+            for index, character in enumerate(self.text):
+                if quoted:
+                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+                    continue
+                quoted = character == '"'
+                depth += (character == "{") - (character == "}")
+                if depth == 0 and character == "}":
+                    sink(self.take(index + 1))
+                    return
+            sink(self.take(len(self.text)))

@@ -1,0 +1,1 @@
+"""The step loop, and everything that decides what a step computes."""

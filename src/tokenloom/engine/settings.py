@@ -1,0 +1,94 @@
+"""How a model is loaded and run. Each field is also a flag, an environment variable and a key of the config file."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Also:
+    """Other flags for a setting."""
+
+    def __init__(self, *flags: str) -> None:
+        self.flags = flags
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Marks a setting whose value is never printed."""
+
+
+def _automatic(value: Any) -> Any:
+    return None if str(value) in ("0", "-1", "auto") else value
+
+
+_AUTOMATIC = BeforeValidator(_automatic)
+_LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_VLLM_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"}
+
+
+class EngineSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    model: Annotated[str, Also("-m", "-hf", "--hf-repo")] = Field(min_length=1)
+    """A Hugging Face id or a folder."""
+    served_model_name: Annotated[str | None, Also("--alias", "-a")] = None
+    """The name that clients see. Default: the model's id."""
+    backend: Literal["auto", "native"] = "auto"
+    """What runs the model."""
+    quantization: Annotated[Literal["q8_0", "q4_0", "none"] | None, _LOWER_CASE] = None
+    """The format that weights are turned into as they load. Default: q8_0."""
+    threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(None, ge=1, le=1024)
+    """Default: the physical cores that this process may use."""
+    kernels: str | None = None
+    """The instruction set: avx512-vnni, avx512, avx2, neon or portable. Default: the best that is known to work."""
+    max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(None, ge=2)
+    """Tokens in a request's prompt and answer together. Default: the model's, as far as memory allows."""
+    max_num_seqs: Annotated[int, BeforeValidator(lambda v: _automatic(v) or 32), Also("--parallel", "-np")] = Field(
+        32, ge=1
+    )
+    """Sequences that run at once; the rest wait."""
+    kv_cache_tokens: int | None = Field(None, ge=32)
+    """The size of the KV cache, which takes memory only as it is used. Default: enough for every sequence."""
+    prefix_cache_tokens: int | None = Field(None, ge=0)
+    """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
+    speculation: bool = True
+    """Guess the next tokens from the prompt and the answer so far. It never changes an answer."""
+    chat_template: Annotated[str | None, Also("--chat-template-file")] = None
+    """A Jinja template, or a file that holds one, in place of the model's."""
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "mistral_list", "fallback"],
+        BeforeValidator(lambda value: _VLLM_PARSERS.get(str(value), value)),
+    ] = "auto"
+    """The format of tool calls. Default: whichever the chat template writes."""
+    reasoning_parser: Annotated[
+        Literal["auto", "think", "mistral", "none"],
+        BeforeValidator(lambda value: "think" if value in ("deepseek", "deepseek_r1", "qwen3") else value),
+        Also("--reasoning-format"),
+    ] = "auto"
+    """How thinking is marked. Default: as in the chat template."""
+    logits_processor: list[str] = Field(default_factory=list)
+    """NAME=module:attribute or NAME=file.py:attribute. Repeatable."""
+    defaults: Annotated[dict[str, Any], Also("--override-generation-config")] = Field(default_factory=dict)
+    """Request fields, as JSON, that hold unless a request sets them."""
+
+    max_choices: int = Field(1024, ge=1)
+    """Limit on n times the number of prompts."""
+    max_messages: int = Field(20_000, ge=1)
+    """Limit on the messages in a request."""
+    max_tools: int = Field(1024, ge=0)
+    """Limit on the tools in a request."""
+    max_stops: int = Field(1024, ge=0)
+    """Limit on the stop strings, and on the banned strings, in a request."""
+    max_biases: int = Field(300_000, ge=0)
+    """Limit on the entries of logit_bias."""
+    max_logprobs: int = Field(100, ge=0)
+    """Limit on the alternatives for each token."""
+    max_grammar_size: int = Field(2_000_000, ge=1)
+    """Limit on the characters in a request's schemas and grammars."""
+    max_template_seconds: float = Field(10.0, gt=0)
+    """Limit on the time that the chat template may take."""
+    max_template_output: int = Field(1 << 26, ge=1)
+    """Limit on the characters that the chat template may write."""
+    max_queue: int = Field(4096, ge=1)
+    """Limit on the sequences that wait; past it a request gets a 429."""

@@ -1,0 +1,20 @@
+"""The engine's counts. Its thread writes them, and any other may read them."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # the share of pages that running sequences hold
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    forced_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    cancellations: int = 0
+    step_seconds: float = 0.0
+    backend_seconds: float = 0.0  # the part of that spent inside the backend

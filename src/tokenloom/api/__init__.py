@@ -1,0 +1,1 @@
+"""HTTP: one file for each wire protocol, over the same engine."""

@@ -1,0 +1,94 @@
+"""/v1/chat/completions."""
+
+import secrets
+from collections.abc import Iterable
+
+from tokenloom.api.openai import ChoicesExchange, logprob_entries, prompt_logprobs
+from tokenloom.api.wire import Json
+from tokenloom.engine.intake import Conversation
+from tokenloom.engine.model import Model
+from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, Text
+from tokenloom.options import Body, read_options
+from tokenloom.text.messages import read_messages
+
+
+class ChatExchange(ChoicesExchange):
+    id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+
+    def __init__(self, body: Body, model: Model) -> None:
+        super().__init__(body, model.name)
+        body.refuse("audio", "this model writes only text")
+        body.refuse("use_beam_search", "there is no beam search")
+        body.refuse("chat_template", "a request cannot bring a template; start the server with --chat-template")
+        if body.take("modalities") not in (None, ["text"]):
+            raise RequestError("modalities: this model writes only text", "modalities")
+        self.inputs = [Conversation(read_messages(body))]
+        # The older fields have room for one call, and are answered in the older shape.
+        self._older = body.take("functions") is not None and body.take("tools") is None
+        self.options = read_options(
+            body, model.defaults, {"parallel_tool_calls": (False, "functions")} if self._older else None
+        )
+
+    def opening(self) -> Iterable[Json]:
+        delta = {"role": "assistant", "content": ""}
+        parts = ({"index": i, "delta": delta, "logprobs": None, "finish_reason": None} for i in range(self.options.n))
+        return [self._chunk([part]) for part in parts]
+
+    def part(self, event: Event) -> Json | None:
+        if isinstance(event, Prompt):
+            if event.choice == 0:
+                self._extra["prompt_logprobs"] = prompt_logprobs(event.tokens, self.options.prompt_logprobs or 0)
+            return None
+        entries = logprob_entries(event.tokens)
+        part: Json = {
+            "delta": {},
+            "logprobs": {"content": entries, "refusal": None} if entries else None,
+            "finish_reason": None,
+        }
+        match event:
+            case Text():
+                part["delta"] = {"content": event.text}
+            case Reasoning():
+                part["delta"] = {"reasoning_content": event.text, "reasoning": event.text}
+            case CallPiece():
+                part["delta"] = self._call_delta(event)
+            case Finish():
+                part["finish_reason"] = (
+                    "function_call" if self._older and event.reason == "tool_calls" else event.reason
+                )
+                part["stop_reason"] = event.stop
+        return part
+
+    def join(self, parts: list[Json]) -> Json:
+        deltas = [part["delta"] for part in parts]
+        message: Json = {"role": "assistant", "content": "".join(d.get("content", "") for d in deltas), "refusal": None}
+        if thoughts := "".join(delta.get("reasoning_content", "") for delta in deltas):
+            message |= {"reasoning_content": thoughts, "reasoning": thoughts}
+        if pieces := [delta["function_call"] for delta in deltas if "function_call" in delta]:
+            message["function_call"] = _joined(pieces)
+        calls: dict[int, list[Json]] = {}
+        for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
+            calls.setdefault(piece["index"], []).append(piece)
+        if calls:
+            message["tool_calls"] = [
+                {"id": call[0]["id"], "type": "function", "function": _joined([piece["function"] for piece in call])}
+                for call in calls.values()
+            ]
+        if calls or pieces:
+            message["content"] = message["content"] or None
+        entries = [entry for part in parts if part["logprobs"] for entry in part["logprobs"]["content"]]
+        logprobs = None if self.options.logprobs is None else {"content": entries, "refusal": None}
+        return {"message": message, "logprobs": logprobs} | {
+            key: parts[-1][key] for key in ("finish_reason", "stop_reason")
+        }
+
+    def _call_delta(self, piece: CallPiece) -> Json:
+        function = {"arguments": piece.arguments} | ({} if piece.name is None else {"name": piece.name})
+        if self._older:
+            return {"function_call": function}
+        identity = {} if piece.name is None else {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        return {"tool_calls": [{"index": piece.index, **identity, "function": function}]}
+
+
+def _joined(pieces: list[Json]) -> Json:
+    return {"name": pieces[0]["name"], "arguments": "".join(piece["arguments"] for piece in pieces)}

@@ -1,0 +1,49 @@
+"""What a wire protocol has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenloom.api.bodies import dump
+from tokenloom.api.errors import HttpError, openai_error
+from tokenloom.engine.intake import Conversation, Raw
+from tokenloom.events import Event
+from tokenloom.options import Options
+
+Json = dict[str, Any]
+
+
+class Exchange(ABC):
+    """One request and its answer. The constructor reads the body; then every event passes through `take`.
+
+    A streamed answer is the chunks that come out. An unstreamed one is `whole`, built from the same calls.
+    """
+
+    inputs: Sequence[Conversation | Raw]
+    options: Options
+    streams: bool
+
+    @abstractmethod
+    def opening(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def take(self, event: Event) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closing(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    end_of_stream = b"data: [DONE]\n\n"
+
+    @staticmethod
+    def error(error: HttpError) -> Json:
+        return openai_error(error)
+
+    def failure(self, error: HttpError) -> Iterable[Json]:
+        """The chunks that end a stream which cannot go on."""
+        return [self.error(error)]
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: " + dump(chunk) + b"\n\n"

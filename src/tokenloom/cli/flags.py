@@ -1,0 +1,186 @@
+"""Settings from the command line, then the environment, then a config file."""
+
+import argparse
+import difflib
+import json
+import logging
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from tokenloom.engine.settings import Also, Secret
+from tokenloom.events import SetupError
+from tokenloom.models.folder import read_text
+
+log = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+# Flags of llama-server and vLLM for things that are always on here, or have no counterpart.
+_IDLE_SWITCHES = [
+    "--metrics",
+    "--cont-batching",
+    "-cb",
+    "--jinja",
+    "--mlock",
+    "--no-mmap",
+    "--no-webui",
+    "--no-warmup",
+    "--kv-unified",
+    "--enable-auto-tool-choice",
+    "--enable-prefix-caching",
+    "--enforce-eager",
+]
+_IDLE_WITH_VALUE = [
+    "-ngl",
+    "--n-gpu-layers",
+    "--gpu-layers",
+    "-ts",
+    "--tensor-split",
+    "-fa",
+    "--flash-attn",
+    "-b",
+    "--batch-size",
+    "-ub",
+    "--ubatch-size",
+    "-tb",
+    "--threads-batch",
+    "-ctk",
+    "--cache-type-k",
+    "-ctv",
+    "--cache-type-v",
+    "-sm",
+    "--split-mode",
+    "-mg",
+    "--main-gpu",
+]
+# llama-server's flags for the defaults of requests.
+_DEFAULT_FLAGS = {
+    "temperature": ("--temp", "--temperature"),
+    "top_k": ("--top-k",),
+    "top_p": ("--top-p",),
+    "min_p": ("--min-p",),
+    "repeat_penalty": ("--repeat-penalty",),
+    "presence_penalty": ("--presence-penalty",),
+    "frequency_penalty": ("--frequency-penalty",),
+    "seed": ("--seed", "-s"),
+    "n_predict": ("--n-predict", "--predict", "-n"),
+    "reasoning_budget": ("--reasoning-budget",),
+    "chat_template_kwargs": ("--chat-template-kwargs",),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message} (see {self.prog} --help)")
+
+
+class _Idle(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        namespace.idle.append(flag)
+
+
+class Sources:
+    """The values given for the fields of some settings classes, and where each came from."""
+
+    def __init__(self, command: str, classes: Sequence[type[BaseModel]], arguments: Sequence[str]) -> None:
+        self._fields = {name: info for kind in classes for name, info in kind.model_fields.items()}
+        given = vars(self._parser(command).parse_args(arguments))
+        self.idle_flags: list[str] = given.pop("idle")
+        if positional := given.pop("positional"):
+            given["model"] = positional
+        config = given.pop("config", None) or os.environ.get("TOKENLOOM_CONFIG")
+        self._values: dict[str, tuple[Any, str]] = self._from_file(Path(config).expanduser()) if config else {}
+        for name, info in self._fields.items():
+            variable = f"TOKENLOOM_{name.upper()}"
+            if name in given:
+                self._values[name] = (_from_text(given[name], info, _flag(name)), _flag(name))
+            elif os.environ.get(variable):
+                self._values[name] = (_from_text(os.environ[variable], info, variable), variable)
+        flagged = {name: _json(given[name], flags[0]) for name, flags in _DEFAULT_FLAGS.items() if name in given}
+        defaults, source = self._values.get("defaults", ({}, "--defaults"))
+        if flagged and isinstance(defaults, dict):
+            self._values["defaults"] = (defaults | flagged, source)
+
+    def build(self, kind: type[Settings]) -> Settings:
+        values = {name: value for name, (value, _) in self._values.items() if name in kind.model_fields}
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            if name not in values:
+                raise SetupError("name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct") from None
+            shown = "" if Secret() in self._fields[name].metadata else f", not {values[name]!r}"
+            raise SetupError(f"{self._values[name][1]}: {first['msg']}{shown}") from None
+
+    def _parser(self, command: str) -> argparse.ArgumentParser:
+        epilog = "Each flag is also a TOKENLOOM_* variable, and a key in the --config file."
+        parser = _Parser(f"tokenloom {command}", "%(prog)s MODEL [flags]", epilog=epilog, allow_abbrev=False)
+        parser.set_defaults(idle=[])
+        unset = argparse.SUPPRESS
+        parser.add_argument("positional", nargs="?", metavar="MODEL", help=self._fields["model"].description)
+        parser.add_argument("--config", metavar="FILE", default=unset, help="A TOML file of settings.")
+        for name, info in self._fields.items():
+            flags = [_flag(name), *(flag for item in info.metadata if isinstance(item, Also) for flag in item.flags)]
+            text = describe(info).replace("%", "%%")
+            if info.annotation is bool:
+                parser.add_argument(*flags, dest=name, default=unset, help=text, action=argparse.BooleanOptionalAction)
+            else:
+                action = "append" if get_origin(info.annotation) is list else "store"
+                parser.add_argument(*flags, dest=name, default=unset, help=text, action=action, metavar="X")
+        for name, spellings in _DEFAULT_FLAGS.items():
+            parser.add_argument(*spellings, dest=name, default=unset, help=unset)
+        parser.add_argument(*_IDLE_SWITCHES, action=_Idle, nargs=0, dest="idle", help=unset)
+        parser.add_argument(*_IDLE_WITH_VALUE, action=_Idle, nargs="?", dest="idle", help=unset)
+        return parser
+
+    def _from_file(self, path: Path) -> dict[str, tuple[Any, str]]:
+        try:
+            table: Mapping[str, Any] = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise SetupError(f"{path} is not valid TOML: {error}") from None
+        values = {}
+        for key, value in table.items():
+            name = key.replace("-", "_")
+            if name not in self._fields:
+                near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, self._fields, 1))
+                raise SetupError(f"{path}: {key} is not a setting{near}")
+            if name in values:
+                raise SetupError(f"{path}: {key} is set twice")
+            is_list = get_origin(self._fields[name].annotation) is list
+            values[name] = ([value] if is_list and isinstance(value, str) else value, f"{path}: {key}")
+        return values
+
+
+def describe(info: FieldInfo) -> str:
+    """A setting's description, with its choices and its default."""
+    text = info.description or ""
+    kinds = (info.annotation, *get_args(info.annotation))
+    if choices := [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]:
+        text += f" One of {', '.join(choices)}."
+    if "Default" not in text and isinstance(info.default, str | int | float):
+        text += f" Default: {'on' if info.default is True else 'off' if info.default is False else info.default}."
+    return text
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _from_text(value: Any, info: FieldInfo, source: str) -> Any:
+    if get_origin(info.annotation) is list:
+        return [part for item in ([value] if isinstance(value, str) else value) for part in item.split(",")]
+    return _json(value, source) if get_origin(info.annotation) is dict else value
+
+
+def _json(text: str, source: str) -> Any:
+    try:
+        return json.loads(f"0{text}" if text.startswith(".") else text)
+    except ValueError as error:
+        raise SetupError(f"{source} is not valid JSON: {error}") from None

@@ -216,7 +216,8 @@ class Intake:
             return Layout(thinking)
         tools = tuple(by_name[name] for name in dict.fromkeys(choice.names or by_name))
         prose = choice.mode == "auto" and options.output_format is None
-        return Layout(thinking, self.chat.tool_format, tools, prose, options.parallel_tool_calls and not choice.single)
+        many_calls = options.parallel_tool_calls and not choice.single
+        return Layout(thinking, self.chat.tool_format, tools, prose, many_calls, choice.mode == "required")
 
     def _constraints(self, options: Options, layout: Layout, room: int, ignored: list[str]) -> Constraints:
         budget = self.chat.thinking_budget(options) if self.chat else None

@@ -26,14 +26,14 @@ class _Request:
 
 
 class Engine:
-    def __init__(self, backend: Backend, planner: scheduler.Scheduler, most_waiting: int = 4096) -> None:
+    def __init__(self, backend: Backend, planner: scheduler.Scheduler, pace: Pace, most_waiting: int = 4096) -> None:
         self.stats = Stats()
         self.failure: BaseException | None = None
         self.on_failure: Callable[[], object] = lambda: None
         self._backend = backend
         self._scheduler = planner
         self._most_waiting = most_waiting
-        self._pace = Pace()
+        self._pace = pace
         self._requests: dict[_Request, None] = {}
         self._owners: dict[scheduler.Sequence, tuple[Choice, _Request]] = {}
         self._lock = threading.Lock()
@@ -65,10 +65,10 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._woken.clear()
                 self._tend()
                 if not self._step():
                     self._woken.wait()
+                    self._woken.clear()
         except BaseException as error:
             log.exception("The engine has failed")
             self.failure = error

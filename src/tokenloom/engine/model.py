@@ -12,14 +12,15 @@ from tokenloom.backends.protocol import Backend
 from tokenloom.decoding.processors import load_processors
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.loop import Engine
+from tokenloom.engine.pace import Pace
 from tokenloom.engine.pages import Pages
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import RequestError, SetupError
 from tokenloom.models.architectures import describe
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.folder import read_folder, read_text
-from tokenloom.models.locate import locate
+from tokenloom.models.folder import read_text
+from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import Body, Options, read_options
 from tokenloom.text.chat import Chat
 from tokenloom.text.template import Template
@@ -51,7 +52,7 @@ def load_model(settings: EngineSettings, progress: Callable[[float], None] = lam
     """Whatever is cheap to check is checked before the weights are read."""
     processors = load_processors(settings.logits_processor)
     defaults = _options_in(settings.defaults, "--defaults")
-    checkpoint = read_folder(settings.model, locate(settings.model))
+    checkpoint = open_checkpoint(settings.model)
     generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
     defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | defaults
     templates = _templates(settings, checkpoint)
@@ -84,7 +85,7 @@ def start_engine(backend: Backend, settings: EngineSettings) -> Engine:
     traits, kept = backend.traits, settings.prefix_cache_tokens
     kept = max(_USUAL_PREFIX_CACHE, traits.context) if kept is None else kept
     pages = Pages(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens))
-    return Engine(backend, Scheduler(pages, settings.max_num_seqs), settings.max_queue)
+    return Engine(backend, Scheduler(pages, settings.max_num_seqs), Pace(), settings.max_queue)
 
 
 def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from tokenloom.events import SetupError
-from tokenloom.models.folder import is_complete
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.folder import is_complete, read_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,10 @@ _SMALL_FILES = [
     "chat_template.*",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    return read_folder(model, locate(model))
 
 
 def locate(model: str) -> Path:

@@ -18,6 +18,7 @@ class Layout:
     tools: tuple[Tool, ...] = ()  # those that may be called
     prose: bool = True  # whether free text may come before a call, or instead of one
     many_calls: bool = True
+    must_call: bool = False
 
 
 class Parser:
@@ -62,7 +63,7 @@ class Parser:
         if shape.bare and (yield from reader.starts_with([shape.head(tool.name) for tool in self._layout.tools])):
             return True
         if not self._layout.prose and not (yield from reader.starts_with([shape.trigger])):
-            if reader.ended and shape.trigger.startswith(reader.text):
+            if self._layout.must_call:
                 reader.text = ""  # a call that was cut off at its very start
             return False
         return (yield from reader.until([shape.trigger], self._text, trim=" \n")) is not None

@@ -38,15 +38,17 @@ class Reader:
             self.take(1)
             most -= 1
 
-    def until(self, markers: Sequence[str], sink: Sink, trim: str = "") -> Reading[str | None]:
+    def until(self, markers: Sequence[str], sink: Sink, trim: str = "", certain: bool = False) -> Reading[str | None]:
         """Gives `sink` the text before a marker, less any `trim` characters at its end.
 
-        Returns the marker, which is taken too, or None if the text ends first.
+        Returns the marker, which is taken too, or None if the text ends first. If a marker is `certain`
+        to come, what may be its first part is then dropped.
         """
         needles = Needles(markers)
         while (found := needles.find(self.text)) is None:
             if self.ended:
-                sink(self.take(len(self.text)))
+                sink(self.take(needles.settled(self.text) if certain else len(self.text)))
+                self.text = ""
                 return None
             sink(self.take(len(self.text[: needles.settled(self.text)].rstrip(trim))))
             yield

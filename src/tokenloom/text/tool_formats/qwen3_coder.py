@@ -50,9 +50,9 @@ class Parameter:
         try:
             value = PYTHON_WORDS[text] if text in PYTHON_WORDS else json.loads(text, parse_constant=int)
         except (ValueError, RecursionError):
-            return json.dumps(text, ensure_ascii=False)
+            return _quoted(text)
         if self.strings and not self.allows(value):
-            return json.dumps(text, ensure_ascii=False)
+            return _quoted(text)
         return json.dumps(value) if text in PYTHON_WORDS else text
 
 
@@ -81,6 +81,10 @@ def _branches(schema: Any, root: dict[str, Any], hops: int) -> Iterator[dict[str
         yield schema
 
 
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 def _read(reader: Reader, tool: Tool, sink: Sink) -> Reading[None]:
     opening = "{"
     while (found := (yield from reader.until([BEFORE_KEY, _END], len))) == BEFORE_KEY:
@@ -91,7 +95,7 @@ def _read(reader: Reader, tool: Tool, sink: Sink) -> Reading[None]:
         parameter = Parameter.named(key, tool.parameters or {})
         if parameter.strings and not parameter.others:
             sink('"')
-            if (yield from reader.until([AFTER_VALUE], lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1]))):
+            if (yield from reader.until([AFTER_VALUE], lambda text: sink(_quoted(text)[1:-1]), certain=True)):
                 sink('"')
         elif (text := (yield from reader.collect(AFTER_VALUE))) is not None:
             sink(parameter.to_json(text))

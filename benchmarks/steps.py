@@ -1,0 +1,41 @@
+"""Times the native backend's steps by their number of rows, with no server around them."""
+
+import argparse
+import time
+
+from tokenloom.backends.native import Capacity, NativeBackend
+from tokenloom.backends.protocol import Span
+from tokenloom.models.architectures import describe
+from tokenloom.models.graph import Project
+from tokenloom.models.locate import open_checkpoint
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--quantization", default="q8_0")
+    parser.add_argument("--kernels")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--depth", type=int, default=64, help="tokens already in the cache")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 128])
+    given = parser.parse_args()
+    graph = describe(open_checkpoint(given.model))
+    backend = NativeBackend(given.model, graph, Capacity(), given.quantization, given.threads, given.kernels)
+    inner = sum(matrix.size for op in graph.operations if isinstance(op, Project) for matrix in op.targets.values())
+    pages = list(range((given.depth + max(given.rows)) // backend.traits.page_tokens + 1))
+    for page in pages:
+        backend.copy_page(pages[-1] + 1, page)  # so that they are real memory
+    print(f"{backend.traits.description}\nrows  layers ms  head ms  G multiply-adds/s in the layers")
+    for rows in given.rows:
+        layers, head = [], []
+        for _ in range(15 if rows < 32 else 5):
+            started = time.perf_counter()
+            output = backend.forward([Span(list(range(rows)), given.depth, pages, rows)])
+            layers.append(time.perf_counter() - started)
+            output.logits(0, rows)
+            head.append(time.perf_counter() - started - layers[-1])
+        print(f"{rows:4} {min(layers) * 1e3:10.1f} {min(head) * 1e3:8.1f} {inner * rows / min(layers) / 1e9:6.0f}")
+
+
+if __name__ == "__main__":
+    main()

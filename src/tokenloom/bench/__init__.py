@@ -1,0 +1,1 @@
+"""Races OpenAI-compatible servers through the same requests."""

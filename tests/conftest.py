@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import models
+from support.server import ROOT, serving
+from tokenloom.text.tokenizer import Tokenizer
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--serve", default="", help="more flags for the server that the API tests use")
+
+
+@pytest.fixture(scope="session")
+def server(request):
+    """The real server, on the real model."""
+    processors = [f"{name}={ROOT}/examples/processors.py:{name}" for name in ("no_repeat", "WindDown")]
+    processors += [f"{name}={ROOT}/tests/support/processors.py:{name}" for name in ("misbehave", "Counter")]
+    flags = [flag for spec in processors for flag in ("--logits-processor", spec)]
+    with serving(models.SMALL, "--api-key", "other", *flags, *request.config.getoption("--serve").split()) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def thinker():
+    """The same model under a template that can think, and call tools in Hermes' format."""
+    spec = f"no_repeat={ROOT}/examples/processors.py:no_repeat"
+    with serving(
+        models.SMALL, "--chat-template", str(ROOT / "tests/support/thinker.jinja"), "--logits-processor", spec
+    ) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    checkpoint = models.checkpoint(models.SMALL)
+    return Tokenizer(checkpoint.tokenizer_json, checkpoint.count("vocab_size"), checkpoint.named_tokens)

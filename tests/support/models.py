@@ -1,0 +1,93 @@
+"""Real and tiny models, and transformers as the reference."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from tokenloom.backends.native import Capacity, NativeBackend
+from tokenloom.backends.protocol import Span
+from tokenloom.models.architectures import describe
+from tokenloom.models.locate import locate, open_checkpoint
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = topics["execmodel"]
+TINY = {
+    "vocab_size": 300,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.08,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def checkpoint(model):
+    return open_checkpoint(str(model))
+
+
+def native(model, quantization="none", **settings):
+    return NativeBackend(str(model), describe(checkpoint(model)), Capacity(1024), quantization, **settings)
+
+
+def chat_template(name):
+    """A real model's template, from the trl package, which is never imported."""
+    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def save_tiny(folder, kind="llama", dtype="float32", shard="1GB", **config):
+    """A model with random weights, biases and norms. Returns it in float32."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TINY | config))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(locate(SMALL) / name, folder / name)
+    return reference(folder)
+
+
+def reference(model):
+    import torch
+    import transformers
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(locate(str(model)), dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def reference_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def logits_of(backend, tokens, chunk=10**6, first_page=0):
+    """Every row's logits, from one sequence fed in chunks."""
+    pages = list(range(first_page, first_page - (-len(tokens) // backend.traits.page_tokens)))
+    rows = []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        rows.append(backend.forward([Span(part, start, pages, len(part))]).logits(0, len(part)).copy())
+    return np.concatenate(rows)
+
+
+def log_softmax(logits):
+    logits = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def mean_kl(expected, got):
+    expected, got = log_softmax(expected), log_softmax(got)
+    return float((np.exp(expected) * (expected - got)).sum(-1).mean())

@@ -1,0 +1,19 @@
+import numpy as np
+
+
+def misbehave(tokens, logits, how):
+    if how == "raise":
+        raise ZeroDivisionError("on purpose")
+    return {"nan": np.full_like(logits, np.nan), "short": logits[:5], "nothing": np.full_like(logits, -np.inf)}[how]
+
+
+class Counter:
+    """Writes the given tokens in turn, by counting its own calls; so any extra or missing call shows."""
+
+    def __init__(self, cycle: list[int], runner_up: int = 0):
+        self.cycle, self.runner_up, self.calls = cycle, runner_up, 0
+
+    def __call__(self, tokens, logits):
+        logits[self.runner_up] = 500
+        logits[self.cycle[self.calls % len(self.cycle)]] = 1000
+        self.calls += 1

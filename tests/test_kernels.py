@@ -1,0 +1,95 @@
+"""Each instruction set that this processor has, against NumPy."""
+
+import numpy as np
+import pytest
+
+from tokenloom import _kernels
+from tokenloom._kernels import Cpu, Format
+
+every_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
+FORMATS = {Format.F32: 1e-6, Format.Q8_0: 0.015, Format.Q4_0: 0.1}  # the relative error to expect
+
+
+def product(cpu, weights, rows, kind, **settings):
+    matrix = cpu.pack(weights.view(np.uint8).ravel(), Format.F32, *weights.shape, kind)
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32)))
+    out = np.zeros((len(rows), len(weights) + -len(weights) % 32), np.float32)
+    cpu.multiply(matrix, padded, out, **settings)
+    return out[:, : len(weights)]
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@every_set
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1), (50, 70), (96, 256)])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name, kind, shape):
+    weights, rows = normal(*shape), normal(29, shape[1])
+    together = product(Cpu(3, name), weights, rows, kind)
+    assert error(together, rows.astype(np.float64) @ weights.T) < FORMATS[kind]
+    for count in range(1, 15):
+        assert np.array_equal(
+            product(Cpu(1, name), weights, rows[count : 2 * count], kind), together[count : 2 * count]
+        )
+
+
+@every_set
+@pytest.mark.parametrize("kind", [Format.Q8_0, Format.Q4_0])
+def test_the_largest_products_do_not_saturate(name, kind):
+    weights = np.ones((32, 64), np.float32)
+    weights[:, ::32] = -1.01  # so that the rest get the highest code
+    rows = np.array([np.ones(64), -np.ones(64), np.resize([1, -1], 64), np.resize([0.503, 0.497], 64)], np.float32)
+    assert np.allclose(product(Cpu(1, name), weights, rows, kind), rows @ weights.T, rtol=FORMATS[kind] * 1.5, atol=0.3)
+
+
+@every_set
+def test_fine_inputs_match_the_portable_kernels(name):
+    weights, rows = normal(64, 128), normal(5, 128) ** 3
+    expected = product(Cpu(1, "portable"), weights, rows, Format.Q8_0, fine=True)
+    assert error(product(Cpu(1, name), weights, rows, Format.Q8_0, fine=True), expected) < 1e-3
+
+
+@every_set
+def test_a_mask_skips_whole_panels(name):
+    weights, rows = normal(96, 32), normal(2, 32)
+    masked = product(Cpu(2, name), weights, rows, Format.Q8_0, allowed=np.array([0, 4, 0], np.uint32))
+    assert np.array_equal(masked[:, 32:64], product(Cpu(2, name), weights, rows, Format.Q8_0)[:, 32:64])
+    assert not masked[:, :32].any() and not masked[:, 64:].any()
+
+
+@every_set
+@pytest.mark.parametrize("size", [1, 15, 33, 5000])
+def test_passes_over_logits(name, size):
+    kernels, values = _kernels.Logits.on(name), np.round(normal(size) * 8, 1)
+    assert kernels.highest(values) == values.max()
+    assert kernels.exp_sum(values, values.max()) == pytest.approx(
+        np.exp(values - values.max(), dtype=np.float64).sum(), 1e-5
+    )
+    assert kernels.top_k(values, 20).tolist() == np.argsort(-values, kind="stable")[:20].tolist()
+    bits = np.random.default_rng(0).integers(0, 2, size + -size % 32, np.uint8)
+    expected = np.where(bits[:size], values, -np.inf)
+    kernels.apply_mask(values, np.packbits(bits, bitorder="little").view(np.uint32))
+    assert np.array_equal(values, expected)
+
+
+def test_a_draw_follows_the_weights_and_never_picks_zero():
+    weights = np.zeros(1000, np.float32)
+    weights[[3, 500, 998]] = [1, 2, 1]
+    assert [_kernels.draw(weights, f) for f in (0, 0.24, 0.26, 0.74, 0.76, 1 - 1e-16)] == [3, 3, 500, 500, 998, 998]
+
+
+def test_indices_are_checked_before_any_memory_is_touched():
+    cpu = Cpu(1, "portable")
+    program = _kernels.Program(cpu, _kernels.Cache(1, 1, 32, 2))
+    stream = program.buffer(32)
+    program.embed(stream, cpu.pack(normal(10, 32).view(np.uint8).ravel(), Format.F32, 10, 32, Format.F32))
+    program.keep_wanted([stream])
+    for span in (([10], 0, [0], 1), ([1], 32, [0], 1), ([1], 0, [2], 1), ([1], 0, [0], 2), ([1], -1, [0], 1)):
+        with pytest.raises(ValueError):
+            program.run([span], stream)

@@ -5,7 +5,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
 
-.PHONY: serve test lint install dev
+.PHONY: serve test lint install dev test-arm
 
 serve: install
 	$(BIN)/tokenloom serve $(MODEL) $(FLAGS)
@@ -18,7 +18,15 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/kernels/*.cpp
+
+# self_test NAME, CMAKE FLAGS, EMULATOR: builds the kernels' own test in build/NAME, and runs it.
+self_test = cmake -S . -B build/$(1) -DTOKENLOOM_SELF_TEST=ON -DTOKENLOOM_WERROR=ON $(2) > /dev/null && \
+	cmake --build build/$(1) --parallel 2 > /dev/null && $(3) build/$(1)/self_test
+
+# Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm:
+	$(call self_test,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++,qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu)
 
 install: $(VENV)/installed
 dev: $(VENV)/dev-installed

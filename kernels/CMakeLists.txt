@@ -22,6 +22,11 @@ check_cxx_source_compiles("
   #error
   #endif
   int main() {}" TOKENLOOM_X86)
+check_cxx_source_compiles("
+  #if !defined(__aarch64__) && !defined(_M_ARM64)
+  #error
+  #endif
+  int main() {}" TOKENLOOM_ARM)
 
 function(add_instruction_set name flags)
   target_sources(tokenloom_kernels PRIVATE isa/${name}.cpp)
@@ -38,5 +43,12 @@ if(TOKENLOOM_X86)
     add_instruction_set(avx2 "-mavx2;-mfma;-mf16c")
     add_instruction_set(avx512 "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw")
     add_instruction_set(avx512_vnni "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vnni")
+  endif()
+elseif(TOKENLOOM_ARM)
+  target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_ARM)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+    add_instruction_set(neon "")
+  else()
+    add_instruction_set(neon "-march=armv8.2-a+dotprod")
   endif()
 endif()

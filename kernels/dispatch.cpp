@@ -6,6 +6,10 @@
 #include <intrin.h>
 #elif defined(TOKENLOOM_X86)
 #include <cpuid.h>
+#elif defined(TOKENLOOM_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(TOKENLOOM_ARM) && defined(_WIN32)
+#include <windows.h>
 #endif
 
 namespace tokenloom {
@@ -49,10 +53,24 @@ void add_vector_loops(std::vector<const Loops*>& found) {
   const Registers extended = cpuid(7);
   if (!has(saved_state(), kYmmState) || !has(extended.ebx, kAvx2)) return;
   if (has(saved_state(), kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw)) {
-    if (has(extended.ecx, kVnni)) found.push_back(&kAvx512VnniLoops);
     found.push_back(&kAvx512Loops);
+    // It should be the faster, but it has yet to pass the tests on a real processor; so it must be asked for.
+    if (has(extended.ecx, kVnni)) found.push_back(&kAvx512VnniLoops);
   }
   found.push_back(&kAvx2Loops);
+}
+#elif defined(TOKENLOOM_ARM)
+void add_vector_loops(std::vector<const Loops*>& found) {
+#if defined(__linux__)
+  const bool has_dot_product = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(_WIN32)
+  const bool has_dot_product = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
+#elif defined(__APPLE__)
+  const bool has_dot_product = true;
+#else
+  const bool has_dot_product = false;
+#endif
+  if (has_dot_product) found.push_back(&kNeonLoops);
 }
 #else
 void add_vector_loops(std::vector<const Loops*>&) {}

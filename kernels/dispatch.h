@@ -8,7 +8,7 @@
 
 namespace tokenloom {
 
-// The fastest comes first; "portable" is always last.
+// The default comes first; "portable" is always last.
 const std::vector<const Loops*>& usable_loops();
 
 // Throws std::invalid_argument unless the name is that of a usable set.

@@ -140,6 +140,12 @@ def test_an_impossible_constraint_is_refused(compiled, kind, value):
         compiled(value, kind)
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(compiled, tokenizer):
+    chain = {f"d{n}": {"properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(1900)}
+    grammar, _ = compiled({"$defs": chain | {"d1900": {}}, "$ref": "#/$defs/d0"})
+    assert accepts(grammar, tokenizer, '{"a": {"a": {}}}')
+
+
 def test_a_failure_in_mid_answer_raises(compiled, tokenizer):
     grammar, _ = compiled("[ab]+", "regex")
     with pytest.raises(RequestError, match="cannot be followed"):

@@ -36,7 +36,8 @@ class Server:
     def chat(self, system: str, prompt: str, fields: dict[str, Any]) -> Reply:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        text, usage, arrivals, started = "", None, [], time.perf_counter()
+        arrivals: list[float] = []
+        text, usage, started = "", None, time.perf_counter()
         with self._request("POST", "/chat/completions", json.dumps(body | fields)) as response:
             for line in response:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":

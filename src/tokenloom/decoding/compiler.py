@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.decoding.schema import rewrite
+from tokenloom.decoding.stack import with_stack_for
 from tokenloom.decoding.tool_grammar import ANY_TEXT, ToolGrammar, literal
 from tokenloom.events import RequestError
 from tokenloom.options import OutputFormat
@@ -62,10 +63,7 @@ class Compiler:
         with self._lock:
             compiled = self._cache.pop(key, None)
         if compiled is None or compiled.uses >= _MOST_USES:
-            try:
-                compiled = self._build(key, output, layout, probe=False)
-            except RequestError:  # again, to name the keyword at fault or to go without it
-                compiled = self._build(key, output, layout, probe=True)
+            compiled = with_stack_for(len(key), lambda: self._build_or_explain(key, output, layout))
         with self._lock:
             compiled.uses += 1
             self._cache[key] = compiled
@@ -78,6 +76,12 @@ class Compiler:
         if not self._tokenizer.end_tokens:
             raise RequestError("this model has no end token, so its answers cannot be constrained")
         return LLTokenizer(TokenizerWrapper(_Tokens(self._tokenizer)), eos_token=list(self._tokenizer.end_tokens))
+
+    def _build_or_explain(self, key: str, output: OutputFormat | None, layout: Layout) -> Compiled:
+        try:
+            return self._build(key, output, layout, probe=False)
+        except RequestError:  # again, to name the keyword at fault or to go without it
+            return self._build(key, output, layout, probe=True)
 
     def _build(self, key: str, output: OutputFormat | None, layout: Layout, probe: bool) -> Compiled:
         bodies: list[tuple[dict[str, Any], str]] = []

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urljoin
 Node = dict[str, Any]
 
 _RENAMED = {"divisibleBy": "multipleOf", "extends": "allOf"}
+_COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _DATA = ("const", "enum", "default", "examples")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
@@ -36,6 +37,9 @@ def modern(node: Node) -> Node:
         ]
         if flagged and isinstance(required := node.get("required", []), list):
             node["required"] = required + flagged
+    for key in _COUNTS & node.keys():
+        if isinstance(node[key], float) and node[key].is_integer():
+            node[key] = int(node[key])
     if node.get("type") == "any":
         del node["type"]
     return node

@@ -1,0 +1,148 @@
+// 64-bit Arm with the dot-product extension. A vector is four registers.
+#include <arm_neon.h>
+
+#include "prelude.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kFloatRows = 6, kFloatVecs = 1;
+
+template <class Register>
+struct Four {
+  Register at[4];
+};
+using Vec = Four<float32x4_t>;
+
+template <class Part>
+TL_INLINE auto each_part(const Part& part) {
+  return Four<decltype(part(0))>{{part(0), part(1), part(2), part(3)}};
+}
+
+TL_INLINE void fetch(const void* p) {
+#ifdef __GNUC__
+  __builtin_prefetch(p, 0, 2);
+#else
+  __prefetch(p);
+#endif
+}
+
+TL_INLINE Vec splat(float x) {
+  return each_part([&](int) { return vdupq_n_f32(x); });
+}
+TL_INLINE Vec load(const float* p) {
+  return each_part([&](int i) { return vld1q_f32(p + 4 * i); });
+}
+TL_INLINE Vec load_f16(const uint16_t* p) {
+  return each_part([&](int i) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p + 4 * i))); });
+}
+TL_INLINE Vec load_bf16(const uint16_t* p) {
+  return each_part([&](int i) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p + 4 * i), 16)); });
+}
+TL_INLINE void store(Vec x, float* p) { TL_UNROLL for (int i = 0; i < 4; ++i) vst1q_f32(p + 4 * i, x.at[i]); }
+TL_INLINE void store_f16(Vec x, uint16_t* p) {
+  TL_UNROLL for (int i = 0; i < 4; ++i) vst1_u16(p + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(x.at[i])));
+}
+TL_INLINE void store_inputs(Vec x, int8_t* p) {
+  const auto four = [&](int i) { return vmovn_s32(vcvtq_s32_f32(x.at[i])); };
+  vst1q_s8(p,
+           vcombine_s8(vmovn_s16(vcombine_s16(four(0), four(1))), vmovn_s16(vcombine_s16(four(2), four(3)))));
+}
+TL_INLINE void store_words(Vec low, Vec high, uint8_t* p) {
+  TL_UNROLL for (int i = 0; i < 4; ++i) {
+    vst1q_u8(p + 16 * i,
+             vreinterpretq_u8_u32(vsliq_n_u32(vcvtq_u32_f32(low.at[i]), vcvtq_u32_f32(high.at[i]), 16)));
+  }
+}
+
+TL_INLINE Vec operator+(Vec a, Vec b) {
+  return each_part([&](int i) { return vaddq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec operator-(Vec a, Vec b) {
+  return each_part([&](int i) { return vsubq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec operator*(Vec a, Vec b) {
+  return each_part([&](int i) { return vmulq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec operator/(Vec a, Vec b) {
+  return each_part([&](int i) { return vdivq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec max(Vec a, Vec b) {
+  return each_part([&](int i) { return vmaxnmq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec min(Vec a, Vec b) {
+  return each_part([&](int i) { return vminnmq_f32(a.at[i], b.at[i]); });
+}
+TL_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return each_part([&](int i) { return vfmaq_f32(c.at[i], a.at[i], b.at[i]); });
+}
+TL_INLINE Vec abs(Vec x) {
+  return each_part([&](int i) { return vabsq_f32(x.at[i]); });
+}
+TL_INLINE Vec swap_pairs(Vec x) {
+  return each_part([&](int i) { return vrev64q_f32(x.at[i]); });
+}
+TL_INLINE Vec nearest(Vec x) {
+  return each_part([&](int i) { return vrndnq_f32(x.at[i]); });
+}
+TL_INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
+  return each_part([&](int i) { return vbslq_f32(vcltq_f32(a.at[i], b.at[i]), yes.at[i], no.at[i]); });
+}
+TL_INLINE Vec if_bit(uint16_t bits, Vec yes, Vec no) {
+  const uint32_t places[] = {1, 2, 4, 8};
+  return each_part([&](int i) {
+    return vbslq_f32(vtstq_u32(vdupq_n_u32(uint32_t{bits} >> 4 * i), vld1q_u32(places)), yes.at[i], no.at[i]);
+  });
+}
+TL_INLINE Vec times_power_of_two(Vec x, Vec n) {
+  return x * each_part([&](int i) {
+           return vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(vcvtq_s32_f32(n.at[i]), vdupq_n_s32(127)), 23));
+         });
+}
+TL_INLINE float sum_of(Vec x) {
+  return vaddvq_f32(vaddq_f32(vaddq_f32(x.at[0], x.at[2]), vaddq_f32(x.at[1], x.at[3])));
+}
+TL_INLINE float max_of(Vec x) {
+  return vmaxnmvq_f32(vmaxnmq_f32(vmaxnmq_f32(x.at[0], x.at[2]), vmaxnmq_f32(x.at[1], x.at[3])));
+}
+TL_INLINE bool any_less(Vec a, Vec b) {
+  const auto less = each_part([&](int i) { return vcltq_f32(a.at[i], b.at[i]); });
+  return vmaxvq_u32(vorrq_u32(vorrq_u32(less.at[0], less.at[1]), vorrq_u32(less.at[2], less.at[3]))) != 0;
+}
+
+// `sdot` wants both sides signed. Nibbles are as they stand; flipping a byte's top bit takes the 128 off.
+template <int Bits>
+struct Dot {
+  static constexpr int kBits = Bits, kRows = 3, kWholePanelRows = 1;
+  static constexpr bool kPairsSaturate = false;
+  using Input = int8_t;
+  using Weights = Four<int8x16_t>;
+  using Sum = Four<int32x4_t>;
+
+  TL_INLINE static Weights weights(const uint8_t* half, int group) {
+    return each_part([&](int i) {
+      const uint8x16_t bytes = vld1q_u8(half + group * Bits / 8 * 64 + 16 * i);
+      if constexpr (Bits == 8) return vreinterpretq_s8_u8(veorq_u8(bytes, vdupq_n_u8(128)));
+      return vreinterpretq_s8_u8(group % 2 ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15)));
+    });
+  }
+  TL_INLINE static Sum start(int32_t offset) {
+    return each_part([&](int) { return vdupq_n_s32(Bits == 8 ? 0 : offset); });
+  }
+  TL_INLINE static void add(Sum& sum, const Weights& weights, const Input* four) {
+    const int8x16_t inputs = vreinterpretq_s8_s32(vdupq_n_s32(word_at(four)));
+    sum = each_part([&](int i) { return vdotq_s32(sum.at[i], weights.at[i], inputs); });
+  }
+  TL_INLINE static Vec finish(const Sum& sum, int32_t) {
+    return each_part([&](int i) { return vcvtq_f32_s32(sum.at[i]); });
+  }
+};
+using Dot8 = Dot<8>;
+using Dot4 = Dot<4>;
+
+}  // namespace
+}  // namespace tokenloom
+
+#include "../loops/all.h"
+
+const tokenloom::Loops tokenloom::kNeonLoops = loops_named("neon");

@@ -1,0 +1,112 @@
+// Tests the kernels without Python, so that they can run under an emulator or a sanitizer. Each instruction
+// set has to agree with the portable one, and with itself to the bit under any chunking and thread count.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "dispatch.h"
+#include "program.h"
+#include "select.h"
+
+namespace tokenloom {
+namespace {
+
+using Floats = std::vector<float>;
+
+constexpr int kWidth = 72, kInner = 100, kHeadSize = 24, kVocabulary = 50, kTokens = 280;
+
+Floats noise(size_t count, float scale, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, scale);
+  Floats values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+// Two layers that use every operation.
+Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
+  Cpu cpu(threads, loops);
+  Cache cache({2, 1, kHeadSize}, ceil_div(kTokens, kPageTokens));
+  Program program(cpu, cache);
+  unsigned seed = 0;
+  const auto matrix = [&](int outputs, int inputs) {
+    const Floats weights = noise(size_t(outputs) * inputs, 0.1f, ++seed);
+    return cpu.pack({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, outputs, inputs,
+                    format);
+  };
+  const int stream = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
+  const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), mixed = program.buffer(kWidth);
+  const int gate = program.buffer(kInner), up = program.buffer(kInner);
+  const int rotation = program.rotation(noise(kHeadSize / 2, 0.3f, 99));
+  program.embed(stream, matrix(kVocabulary, kWidth));
+  for (int layer = 0; layer < 2; ++layer) {
+    program.rms_norm(normed, stream, noise(kWidth, 1, ++seed), 1e-5f);
+    program.project(
+        {{q, matrix(kWidth, kWidth)}, {k, matrix(kHeadSize, kWidth)}, {v, matrix(kHeadSize, kWidth)}}, normed,
+        false);
+    program.add_bias(v, noise(kHeadSize, 0.1f, ++seed));
+    program.rotate(q, rotation);
+    program.rotate(k, rotation);
+    program.attend(mixed, q, k, v, layer, 0.2f, layer * 40);
+    if (layer == 1) program.keep_wanted({stream, mixed, normed});
+    program.project({{stream, matrix(kWidth, kWidth)}}, mixed, true);
+    program.project({{gate, matrix(kInner, kWidth)}, {up, matrix(kInner, kWidth)}}, normed, false);
+    program.silu_gate(gate, gate, up);
+    program.project({{stream, matrix(kWidth, kInner)}}, gate, true);
+  }
+  std::vector<int32_t> pages(cache.pages);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  Floats result;
+  for (int start = 0; start < kTokens; start += chunk) {
+    const int count = std::min(chunk, kTokens - start);
+    std::vector<int32_t> tokens;
+    for (int i = start; i < start + count; ++i) tokens.push_back(i * i % kVocabulary);
+    const Rows rows = program.run({{tokens, start, pages, count}}, stream);
+    for (int row = 0; row < count; ++row) result.insert(result.end(), rows[row], rows[row] + kWidth);
+  }
+  return result;
+}
+
+double relative_error(const Floats& got, const Floats& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < got.size(); ++i)
+    error += std::pow(got[i] - expected[i], 2), size += std::pow(expected[i], 2);
+  return std::sqrt(error / size);
+}
+
+bool logits_agree(const Loops& loops) {
+  Floats ours = noise(1003, 5, 7), theirs = ours;
+  const std::vector<uint32_t> mask(32, 0x9c0fffff);
+  loops.apply_mask(ours.data(), 1003, mask.data());
+  kPortableLoops.apply_mask(theirs.data(), 1003, mask.data());
+  const float highest = loops.highest(ours.data(), 1003);
+  Floats weights(1003);
+  const double total = loops.exp_sum(ours.data(), 1003, highest, weights.data());
+  return ours == theirs && highest == *std::max_element(ours.begin(), ours.end()) &&
+         std::abs(total / kPortableLoops.exp_sum(ours.data(), 1003, highest, nullptr) - 1) < 1e-5 &&
+         top_k(loops, ours, 9) == top_k(kPortableLoops, ours, 9) &&
+         top_mass(ours, weights, 0) == top_k(loops, ours, 1) && weights[draw(weights, 0.5)] > 0;
+}
+
+int run() {
+  int failures = 0;
+  for (Format format : {Format::kF32, Format::kQ8_0, Format::kQ4_0}) {
+    const Floats expected = run_model(kPortableLoops, format, 1, kTokens);
+    for (const Loops* loops : usable_loops()) {
+      const Floats whole = run_model(*loops, format, 2, kTokens);
+      const double error = relative_error(whole, expected);
+      const bool same = whole == run_model(*loops, format, 3, 7) && whole == run_model(*loops, format, 1, 1);
+      const bool passed = same && error < (format == Format::kF32 ? 1e-3 : 0.04) && logits_agree(*loops);
+      std::printf("%s %s, format %d: error %.5f\n", passed ? "ok  " : "FAIL", loops->name, int(format),
+                  error);
+      failures += !passed;
+    }
+  }
+  return failures;
+}
+
+}  // namespace
+}  // namespace tokenloom
+
+int main() { return tokenloom::run() != 0; }

@@ -20,7 +20,7 @@ TL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cas
 TL_INLINE void store_128(__m128i x, void* p) { _mm_storeu_si128(static_cast<__m128i*>(p), x); }
 TL_INLINE void store_256(__m256i x, void* p) { _mm256_storeu_si256(static_cast<__m256i*>(p), x); }
 
-TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T0); }
 
 TL_INLINE Vec splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 TL_INLINE Vec load(const float* p) { return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }

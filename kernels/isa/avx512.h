@@ -26,7 +26,7 @@ struct Vec {
 
 TL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 
-TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T0); }
 
 TL_INLINE Vec splat(float x) { return {_mm512_set1_ps(x)}; }
 TL_INLINE Vec load(const float* p) { return {_mm512_loadu_ps(p)}; }

@@ -63,6 +63,7 @@ TL_INLINE Vec steps_of(Vec x, Vec inverse) {
 
 // Tries several scales around the one that maps the largest weight to the longer, negative end of the range,
 // and keeps the one with the least squared error. The format is unchanged, and so is the speed of using it.
+// With only 4 bits, an error in a large weight harms the model more, so there it counts for more.
 template <int Bits>
 Vec best_scale(const Columns& columns) {
   constexpr int kTrials = 8;
@@ -70,6 +71,7 @@ Vec best_scale(const Columns& columns) {
   Vec low = columns[0], high = low;
   for (int k = 1; k < kBlock; ++k) low = min(low, columns[k]), high = max(high, columns[k]);
   const Vec extreme = if_less(abs(low), high, high, low);
+  const Vec typical = abs(extreme) * splat(0.25f);
   Vec best = splat(0.0f), least = splat(HUGE_VALF);
   for (int trial = 0; trial < kTrials; ++trial) {
     const Vec scale = through_f16(extreme * splat(-1.0f / (kWidest - kStride * static_cast<float>(trial))));
@@ -77,7 +79,7 @@ Vec best_scale(const Columns& columns) {
     Vec error = splat(0.0f);
     for (int k = 0; k < kBlock; ++k) {
       const Vec miss = fma(steps_of<Bits>(columns[k], inverse), negated, columns[k]);
-      error = fma(miss, miss, error);
+      error = fma(miss * miss, Bits == 8 ? splat(1.0f) : abs(columns[k]) + typical, error);
     }
     best = if_less(error, least, scale, best);
     least = min(error, least);

@@ -5,13 +5,20 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
 
-.PHONY: serve test lint install dev test-arm
+.PHONY: serve test lint install dev test-arm test-extras
 
 serve: install
 	$(BIN)/tokenloom serve $(MODEL) $(FLAGS)
 
 test: dev
 	$(BIN)/python -m pytest $(FLAGS)
+
+# The first run builds llama.cpp, which takes about ten minutes on two cores.
+BACKEND_TESTS := $(addprefix tests/api/test_,limits.py logprobs.py requests.py structured.py tools.py other_servers.py)
+test-extras: $(VENV)/extras-installed
+	$(BIN)/python -m pytest -m extras
+	$(BIN)/python -m pytest $(BACKEND_TESTS) --serve="--backend torch"
+	$(BIN)/python -m pytest $(BACKEND_TESTS) --gguf Q8_0 --serve="--backend llamacpp"
 
 lint: dev
 	$(BIN)/ruff check .
@@ -37,6 +44,10 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml CMakeLists.txt kernels/CMakeLists.txt $(KERNELS)
 	@echo "Installing Tokenloom and building its kernels. This takes a minute or two."
 	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/extras-installed: pyproject.toml | $(VENV)/dev-installed
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --editable ".[dev,llamacpp]"
 	@touch $@
 
 # trl is there only for the real chat templates that it ships, so its own dependencies are left out.

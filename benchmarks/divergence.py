@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from tokenloom import _kernels
-from tokenloom.backends.native import Capacity, NativeBackend
-from tokenloom.backends.protocol import Span
+from tokenloom.backends.native import NativeBackend
+from tokenloom.backends.protocol import Capacity, Span
 from tokenloom.models.architectures import describe
 from tokenloom.models.locate import locate, open_checkpoint
 
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--quantization", nargs="*", default=["none", "q8_0", "q4_0"])
     parser.add_argument("--kernels", nargs="+", default=_kernels.instruction_sets()[:1])
+    parser.add_argument("--gguf", nargs="*", default=[], help="files of the same model, run by us and by libllama")
     given = parser.parse_args()
     folder = locate(given.model)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["execmodel"])[:512]
@@ -35,6 +36,16 @@ def main() -> None:
             backend = NativeBackend(source, describe(open_checkpoint(source)), Capacity(), quantization, None, kernels)
             output = backend.forward([Span(tokens, 0, list(range(16)), len(tokens))])
             report(f"{quantization} {kernels}", torch.from_numpy(output.logits(0, len(tokens))))
+    for file in given.gguf:
+        from tokenloom.backends.llamacpp import LlamaCppBackend
+
+        model, span = open_checkpoint(file), Span(tokens, 0, list(range(16)), len(tokens))
+        ours, theirs = (
+            NativeBackend(file, describe(model), Capacity(), "none"),
+            LlamaCppBackend(model, Capacity(512, 1), None, 0),
+        )
+        for label, either in (("native", ours), ("libllama", theirs)):
+            report(f"{model.path.name} {label}", torch.from_numpy(either.forward([span]).logits(0, len(tokens))))
 
 
 if __name__ == "__main__":

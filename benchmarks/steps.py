@@ -3,8 +3,8 @@
 import argparse
 import time
 
-from tokenloom.backends.native import Capacity, NativeBackend
-from tokenloom.backends.protocol import Span
+from tokenloom.backends.native import NativeBackend
+from tokenloom.backends.protocol import Capacity, Span
 from tokenloom.models.architectures import describe
 from tokenloom.models.graph import Project
 from tokenloom.models.locate import open_checkpoint

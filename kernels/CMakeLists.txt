@@ -1,7 +1,7 @@
 option(TOKENLOOM_WERROR "Treat compiler warnings as errors" OFF)
 
 add_library(tokenloom_kernels STATIC
-  attention.cpp cpu.cpp dispatch.cpp memory.cpp pool.cpp program.cpp select.cpp isa/portable.cpp)
+  attention.cpp cpu.cpp dispatch.cpp gguf.cpp memory.cpp pool.cpp program.cpp routing.cpp select.cpp isa/portable.cpp)
 set_target_properties(tokenloom_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 target_link_libraries(tokenloom_kernels PUBLIC Threads::Threads)

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "gguf.h"
 #include "program.h"
 #include "select.h"
 
@@ -21,7 +22,7 @@ template <class T, size_t Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Values = Array<const float>;
 using Mask = Array<const uint32_t>;
-using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, int>;
+using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, int, int>;
 
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
@@ -40,9 +41,8 @@ std::span<const float> span_of(const Values& values) { return {values.data(), va
 int length(size_t size) { return static_cast<int>(size); }
 
 Matrix pack(Cpu& cpu, Array<const uint8_t> data, Format stored, int outputs, int inputs, Format format) {
-  require(stored <= Format::kBF16, "weights must be floats");
-  require(data.size() == size_t(outputs) * inputs * (stored == Format::kF32 ? 4 : 2),
-          "the data does not fit the shape");
+  const size_t row_bytes = stored_row_bytes(stored, inputs);
+  require(row_bytes > 0 && data.size() == row_bytes * outputs, "the data does not fit the shape");
   nb::gil_scoped_release released;
   return cpu.pack({stored, data.data()}, outputs, inputs, format);
 }
@@ -64,8 +64,8 @@ void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<fl
 auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result) {
   std::vector<Span> spans;
   size_t count = 0;
-  for (auto& [tokens, start, pages, wanted] : tuples) {
-    spans.push_back({std::move(tokens), start, std::move(pages), wanted});
+  for (auto& [tokens, start, pages, wanted, adapter] : tuples) {
+    spans.push_back({std::move(tokens), start, std::move(pages), wanted, adapter});
     count += wanted;
   }
   const size_t width = round_up(program.width(result), kBlock);
@@ -76,6 +76,13 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result
     for (int row = 0; row < length(count); ++row) copy.insert(copy.end(), rows[row], rows[row] + width);
   }
   return to_numpy(std::move(copy), {count, width});
+}
+
+void mix(Program& program, Program::Buffer target, Program::Buffer in, Program::Buffer scores,
+         const std::vector<std::tuple<Matrix, Matrix, Matrix>>& experts, int active, bool normalize) {
+  Mixture mixture{{}, active, normalize};
+  for (const auto& [gate, up, down] : experts) mixture.experts.push_back({gate, up, down});
+  program.mix(target, in, scores, std::move(mixture));
 }
 
 void bind_model(nb::module_& m) {
@@ -95,7 +102,11 @@ void bind_model(nb::module_& m) {
       .value("F16", Format::kF16)
       .value("BF16", Format::kBF16)
       .value("Q8_0", Format::kQ8_0)
-      .value("Q4_0", Format::kQ4_0);
+      .value("Q4_0", Format::kQ4_0)
+      .value("Q5_0", Format::kQ5_0)
+      .value("Q4_K", Format::kQ4_K)
+      .value("Q5_K", Format::kQ5_K)
+      .value("Q6_K", Format::kQ6_K);
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("outputs", [](const Matrix& matrix) {
     return matrix.packed.outputs;
   });
@@ -119,7 +130,11 @@ void bind_model(nb::module_& m) {
       .def("add_bias", &Program::add_bias)
       .def("rotate", &Program::rotate)
       .def("attend", &Program::attend)
-      .def("silu_gate", &Program::silu_gate)
+      .def("gate", &Program::gate)
+      .def("add", &Program::add)
+      .def("scale", &Program::scale)
+      .def("mix", mix)
+      .def("adapt", &Program::adapt)
       .def("keep_wanted", &Program::keep_wanted)
       .def("run", run);
 }

@@ -1,5 +1,8 @@
 #include "cpu.h"
 
+#include "gguf.h"
+#include "layout.h"
+
 namespace tokenloom {
 namespace {
 
@@ -7,28 +10,29 @@ constexpr size_t kSlabBytes = size_t{256} << 20;
 constexpr size_t kLookaheadBytes = size_t{8} << 20;  // prefetches past a slab's last matrix stay inside it
 constexpr size_t kCachedInputBytes = 384 << 10;      // the rows of one task should stay in a core's L2 cache
 
-size_t block_bytes(Format format) {
-  constexpr size_t kWeights = kPanel * kBlock, kScales = kPanel * 2;
-  if (format == Format::kQ8_0) return kScales + kWeights;
-  if (format == Format::kQ4_0) return kScales + kWeights / 2;
-  return kWeights * (format == Format::kF32 ? 4 : 2);
+size_t panel_bytes_of(Format format, int blocks) {
+  if (!is_quantized(format)) return kPanel * stored_row_bytes(format, blocks * kBlock);
+  return with_layout(format, [&]<class L>(L) {
+    return size_t(blocks) * L::kBlockBytes + blocks / kRunBlocks * L::kFactorBytes;
+  });
 }
 
 }  // namespace
 
 Matrix Cpu::pack(const Source& source, int outputs, int inputs, Format format) {
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
-  require(format == source.format || format == Format::kQ8_0 || format == Format::kQ4_0,
-          "a matrix is either quantized or kept in its own format");
+  const bool quantizes = !is_quantized(source.format) && (format == Format::kQ8_0 || format == Format::kQ4_0);
+  require(format == source.format || quantizes, "floats become Q8_0 or Q4_0; all else keeps its format");
   const int blocks = ceil_div(inputs, kBlock), panels = ceil_div(outputs, kPanel);
-  const size_t panel_bytes = blocks * block_bytes(format), bytes = panels * panel_bytes;
+  const size_t panel_bytes = panel_bytes_of(format, blocks), bytes = panels * panel_bytes;
   if (slab_used_ + bytes + kLookaheadBytes > slab_->size()) {
     slab_ = std::make_shared<Memory>(std::max(kSlabBytes, bytes + kLookaheadBytes));
     slab_used_ = 0;
   }
   const Packed packed{format, outputs, inputs, blocks, panel_bytes, slab_->as() + slab_used_};
   slab_used_ += bytes;
-  pool.each(panels, [&](int panel) { loops.pack(source, packed, panel); });
+  pool.each(panels,
+            [&](int panel) { (is_quantized(source.format) ? repack : loops.pack)(source, packed, panel); });
   return {packed, slab_};
 }
 

@@ -20,13 +20,11 @@ constexpr int kSegmentPages = 8;   // attention runs over segments of this many 
 constexpr int kMaxHeadSize = 512;  // bounds the loops' stack buffers
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 
-enum class Format { kF32, kF16, kBF16, kQ8_0, kQ4_0 };
+enum class Format { kF32, kF16, kBF16, kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K };
 
 // Weights in panels of kPanel outputs, padded with zeros to whole panels and blocks.
 //
-// A float panel is [input][output]. A quantized panel is a run of blocks. Each holds kPanel f16 scales, then
-// two halves of kLanes outputs, laid out [group of 4 inputs][output][4 bytes]. A byte is the weight plus 128;
-// in Q4_0 it is two weights plus 8, an even group's in the low bits and the next group's in the high bits.
+// A float panel is [input][output]. layout.h describes the quantized ones.
 struct Packed {
   Format format;
   int outputs;
@@ -36,7 +34,7 @@ struct Packed {
   uint8_t* data;
 };
 
-// A row-major matrix of floats of some width.
+// A row-major matrix as a file stores it.
 struct Source {
   Format format;
   const uint8_t* data;
@@ -84,7 +82,8 @@ struct Loops {
 
   // Rows are padded with zeros to whole vectors.
   void (*rms_norm)(const float* in, const float* weight, int width, float epsilon, float* out);
-  void (*silu_gate)(const float* gate, const float* up, int width, float* out);
+  // SiLU, or GELU in its tanh form, of `gate`; times `up`.
+  void (*gate)(const float* gate, const float* up, int width, bool gelu, float* out);
   void (*rotate)(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs);
 
   void (*store_kv)(const float* key, const float* value, int head_size, int slot, uint16_t* page);

@@ -17,10 +17,10 @@ Program::Buffer Program::buffer(int width) {
   return static_cast<Buffer>(buffers_.size()) - 1;
 }
 
-int Program::rotation(std::vector<float> frequencies) {
+int Program::rotation(std::vector<float> frequencies, float magnitude) {
   require(2 * static_cast<int>(frequencies.size()) <= cache_.shape.head_size,
           "a head has too few dimensions");
-  rotations_.push_back({std::move(frequencies), {}});
+  rotations_.push_back({std::move(frequencies), magnitude, {}});
   return static_cast<int>(rotations_.size()) - 1;
 }
 
@@ -45,9 +45,27 @@ void Program::embed(Buffer out, const Matrix& table) {
 
 void Program::rms_norm(Buffer out, Buffer in, std::vector<float> weight, float epsilon) {
   require(width(out) == width(in), "a norm keeps its width");
+  if (static_cast<int>(weight.size()) != width(in)) return norm_heads(out, in, std::move(weight), epsilon);
   operations_.push_back([=, this, weight = padded_for(in, std::move(weight))] {
     cpu_.each_row(count_, [&](int row) {
       cpu_.loops.rms_norm(rows(in)[row], weight.data(), buffers_[in].width, epsilon, rows(out)[row]);
+    });
+  });
+}
+
+void Program::norm_heads(Buffer out, Buffer in, std::vector<float> weight, float epsilon) {
+  const int size = cache_.shape.head_size;
+  require(static_cast<int>(weight.size()) == size && width(in) % size == 0,
+          "a norm fits neither row nor head");
+  weight.resize(kMaxHeadSize);
+  operations_.push_back([=, this] {
+    cpu_.each_row(count_, [&](int row) {
+      float head[kMaxHeadSize] = {};  // the loop needs zeros after its row
+      for (int start = 0; start < buffers_[in].width; start += size) {
+        std::copy_n(rows(in)[row] + start, size, head);
+        cpu_.loops.rms_norm(head, weight.data(), size, epsilon, head);
+        std::copy_n(head, size, rows(out)[row] + start);
+      }
     });
   });
 }
@@ -102,13 +120,52 @@ void Program::attend(Buffer out, Buffer queries, Buffer keys, Buffer values, int
   });
 }
 
-void Program::silu_gate(Buffer out, Buffer gate, Buffer up) {
+void Program::gate(Buffer out, Buffer gate, Buffer up, bool gelu) {
   require(width(out) == width(gate) && width(out) == width(up), "a gate keeps its width");
   operations_.push_back([=, this] {
     cpu_.each_row(count_, [&](int row) {
-      cpu_.loops.silu_gate(rows(gate)[row], rows(up)[row], buffers_[out].width, rows(out)[row]);
+      cpu_.loops.gate(rows(gate)[row], rows(up)[row], buffers_[out].width, gelu, rows(out)[row]);
     });
   });
+}
+
+void Program::add(Buffer target, Buffer in) {
+  require(width(target) == width(in), "a sum keeps its width");
+  operations_.push_back([=, this, size = width(in)] {
+    cpu_.each_row(count_, [&](int row) {
+      float* values = rows(target)[row];
+      std::transform(values, values + size, rows(in)[row], values, std::plus());
+    });
+  });
+}
+
+void Program::scale(Buffer target, float factor) {
+  operations_.push_back([=, this, size = width(target)] {
+    cpu_.each_row(count_, [&](int row) {
+      for (float& value : std::span(rows(target)[row], size)) value *= factor;
+    });
+  });
+}
+
+void Program::mix(Buffer target, Buffer in, Buffer scores, Mixture mixture) {
+  require(width(scores) == static_cast<int>(mixture.experts.size()) && target != in,
+          "each expert needs a score");
+  for (const auto& [gate, up, down] : mixture.experts) {
+    require(gate.packed.inputs == width(in) && up.packed.inputs == width(in) &&
+                gate.packed.outputs == down.packed.inputs && up.packed.outputs == down.packed.inputs &&
+                down.packed.outputs == width(target),
+            "an expert does not fit");
+  }
+  operations_.push_back(
+      [=, this] { router_.mix(cpu_, mixture, rows(in), rows(scores), count_, rows(target)); });
+}
+
+void Program::adapt(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int adapter) {
+  require(down.packed.inputs == width(in) && down.packed.outputs == up.packed.inputs &&
+              up.packed.outputs == width(target),
+          "an adapter does not fit");
+  operations_.push_back(
+      [=, this] { router_.adapt(cpu_, down, up, rows(in), adapters_, adapter, rows(target)); });
 }
 
 void Program::keep_wanted(std::vector<Buffer> buffers) {
@@ -116,6 +173,8 @@ void Program::keep_wanted(std::vector<Buffer> buffers) {
   require(!std::exchange(narrowed_, true), "rows can be dropped only once");
   operations_.push_back([=, this] {
     count_ = static_cast<int>(wanted_.size());
+    for (int row = 0; row < count_; ++row) adapters_[row] = adapters_[wanted_[row]];
+    adapters_.resize(count_);
     for (Buffer buffer : buffers) {
       const Rows all = rows(buffer);
       for (int row = 0; row < count_; ++row) {
@@ -128,6 +187,7 @@ void Program::keep_wanted(std::vector<Buffer> buffers) {
 void Program::load(const std::vector<Span>& spans) {
   rows_.clear();
   wanted_.clear();
+  adapters_.clear();
   for (const Span& span : spans) {
     const int count = static_cast<int>(span.tokens.size());
     require(span.start >= 0 && span.wanted >= 0 && span.wanted <= count, "a span's bounds are out of range");
@@ -137,6 +197,7 @@ void Program::load(const std::vector<Span>& spans) {
       require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary_, "a token is outside the vocabulary");
       if (i >= count - span.wanted) wanted_.push_back(static_cast<int>(rows_.size()));
       rows_.push_back({span.tokens[i], span.start + i, span.pages.data()});
+      adapters_.push_back(span.adapter);
     }
   }
   count_ = static_cast<int>(rows_.size());
@@ -152,8 +213,8 @@ Rows Program::run(const std::vector<Span>& spans, Buffer result) {
     cpu_.each_row(count_, [&](int row) {
       for (size_t i = 0; i < pairs; ++i) {
         const float angle = static_cast<float>(rows_[row].position) * rotation.frequencies[i];
-        rotation.table[2 * pairs * row + i] = std::cos(angle);
-        rotation.table[2 * pairs * row + pairs + i] = std::sin(angle);
+        rotation.table[2 * pairs * row + i] = rotation.magnitude * std::cos(angle);
+        rotation.table[2 * pairs * row + pairs + i] = rotation.magnitude * std::sin(angle);
       }
     });
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "routing.h"
 
 namespace tokenloom {
 
@@ -20,16 +21,23 @@ class Program {
 
   Buffer buffer(int width);
   // Registers the angles for each position; a pair of dimensions turns by position times its frequency.
-  int rotation(std::vector<float> frequencies);
+  // It is also scaled by `magnitude`.
+  int rotation(std::vector<float> frequencies, float magnitude);
 
   void embed(Buffer out, const Matrix& table);
+  // A weight as long as a head normalizes each head apart.
   void rms_norm(Buffer out, Buffer in, std::vector<float> weight, float epsilon);
   // Each buffer gets, or with `accumulate` gains, the input times its matrix.
   void project(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate);
   void add_bias(Buffer target, std::vector<float> bias);
   void rotate(Buffer target, int rotation);
   void attend(Buffer out, Buffer queries, Buffer keys, Buffer values, int layer, float scale, int window);
-  void silu_gate(Buffer out, Buffer gate, Buffer up);
+  void gate(Buffer out, Buffer gate, Buffer up, bool gelu);
+  void add(Buffer target, Buffer in);
+  void scale(Buffer target, float factor);
+  // See Router for these two.
+  void mix(Buffer target, Buffer in, Buffer scores, Mixture mixture);
+  void adapt(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int adapter);
   // Drops the rows whose output nobody wants from these buffers. Nothing after it may depend on positions.
   void keep_wanted(std::vector<Buffer> buffers);
 
@@ -44,16 +52,19 @@ class Program {
   };
   struct Rotation {
     std::vector<float> frequencies;
+    float magnitude;
     std::vector<float> table;  // for each row, the cosines and then the sines
   };
 
   Rows rows(Buffer buffer) const;
   std::vector<float> padded_for(Buffer buffer, std::vector<float> values) const;
+  void norm_heads(Buffer out, Buffer in, std::vector<float> weight, float epsilon);
   void load(const std::vector<Span>& spans);
 
   Cpu& cpu_;
   Cache& cache_;
   Attention attention_;
+  Router router_;
   std::vector<Storage> buffers_;
   std::vector<Rotation> rotations_;
   std::vector<std::function<void()>> operations_;
@@ -62,7 +73,8 @@ class Program {
 
   std::vector<Row> rows_;
   std::vector<int> wanted_;
-  int count_ = 0;  // the rows still being computed
+  std::vector<int> adapters_;  // of the rows still being computed
+  int count_ = 0;              // the rows still being computed
 };
 
 }  // namespace tokenloom

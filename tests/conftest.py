@@ -2,7 +2,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support import models
+from support.gguf_files import write_gguf
 from support.server import ROOT, serving
+from tokenloom.models.locate import locate
 from tokenloom.text.tokenizer import Tokenizer
 
 settings.register_profile(
@@ -12,16 +14,20 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--gguf", help="have the API tests serve the model as a GGUF file of this type, such as Q8_0")
     parser.addoption("--serve", default="", help="more flags for the server that the API tests use")
 
 
 @pytest.fixture(scope="session")
-def server(request):
+def server(request, tmp_path_factory):
     """The real server, on the real model."""
     processors = [f"{name}={ROOT}/examples/processors.py:{name}" for name in ("no_repeat", "WindDown")]
     processors += [f"{name}={ROOT}/tests/support/processors.py:{name}" for name in ("misbehave", "Counter")]
     flags = [flag for spec in processors for flag in ("--logits-processor", spec)]
-    with serving(models.SMALL, "--api-key", "other", *flags, *request.config.getoption("--serve").split()) as client:
+    model = models.SMALL
+    if kind := request.config.getoption("--gguf"):
+        model = write_gguf(locate(model), tmp_path_factory.mktemp("gguf") / "small.gguf", kind)
+    with serving(model, "--api-key", "other", *flags, *request.config.getoption("--serve").split()) as client:
         yield client
 
 

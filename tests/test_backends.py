@@ -4,11 +4,23 @@ import numpy as np
 import pytest
 
 from support import models
+from support.fake import outcome
+from support.gguf_files import write_gguf
 from tokenloom import _kernels
-from tokenloom.backends.protocol import Span
+from tokenloom.backends.protocol import Capacity, Draw, Span
+from tokenloom.backends.torch import TorchBackend
+from tokenloom.engine.intake import Intake, Raw
+from tokenloom.engine.model import start_engine
+from tokenloom.engine.settings import EngineSettings
+from tokenloom.events import UnsupportedError
+from tokenloom.options import Options
+from tokenloom.text.tokenizer import Tokenizer
 
 FIRST, SECOND = (np.random.default_rng(seed).integers(0, 300, 300).tolist() for seed in (1, 2))
 BACKENDS = [f"native {name} {kind}" for name in _kernels.instruction_sets() for kind in ("none", "q8_0", "q4_0")]
+
+
+BACKENDS += ["torch", pytest.param("llamacpp", marks=pytest.mark.extras)]
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +32,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request, folder):
+    if request.param == "torch":
+        return TorchBackend(models.checkpoint(folder), Capacity(1024), None, 2)
+    if request.param == "llamacpp":
+        from tokenloom.backends.llamacpp import LlamaCppBackend
+
+        return LlamaCppBackend(models.checkpoint(write_gguf(folder, folder / "tiny.gguf")), Capacity(1024), 2, -1)
     _, name, quantization = request.param.split()
     return models.native(folder, quantization, instruction_set=name, threads=2)
 
@@ -68,3 +86,59 @@ def test_allowed_tokens_get_their_true_logits(backend):
 def test_the_thread_count_changes_nothing(folder, quantization):
     one, five = (models.logits_of(models.native(folder, quantization, threads=n), FIRST, 50) for n in (1, 5))
     assert np.array_equal(one, five)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kind": "gpt2", "n_embd": 72, "n_layer": 2, "n_head": 6},
+        {"kind": "mistral", "sliding_window": 40},
+        {"kind": "gemma2", "sliding_window": 40, "head_dim": 16, "attn_logit_softcapping": 1.0},
+        {"kind": "gpt_oss", "sliding_window": 40, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
+    ],
+    ids=lambda config: config["kind"],
+)
+def test_torch_matches_transformers_own_attention(config, tmp_path):
+    expected = models.reference_logits(models.save_tiny(tmp_path, **config), FIRST)
+    backend = TorchBackend(models.checkpoint(tmp_path), Capacity(), "cpu", 2)
+    assert np.allclose(models.logits_of(backend, FIRST, 77), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"kind": "mamba"}, {"kind": "bloom"}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}],
+    ids=str,
+)
+def test_torch_refuses_what_a_flat_batch_would_get_wrong(config, tmp_path):
+    models.save_tiny(tmp_path, **config)
+    with pytest.raises(UnsupportedError):
+        TorchBackend(models.checkpoint(tmp_path), Capacity(), "cpu", 2)
+
+
+def test_drawing_on_the_device_follows_the_same_distribution(folder):
+    backend = TorchBackend(models.checkpoint(folder), Capacity(), "cpu", 2)
+    output = backend.forward([Span(FIRST[:5], 0, [0], 1)])
+    logits = output.logits(0, 1)[0]
+    order = np.argsort(-logits)[:20]
+    weights = np.exp(models.log_softmax(logits[order] / 0.3))
+    for top_p, min_p in ((0.7, 0.0), (1.0, 0.3), (0.0, 0.0)):
+        kept = weights * ((np.cumsum(weights) - weights <= top_p) & (weights >= min_p * weights[0]))
+        drawn = [output.draw(0, [Draw(0.3, 20, top_p, min_p, fraction)])[0] for fraction in np.arange(0.5, 200) / 200]
+        assert np.allclose([drawn.count(token) / 200 for token in order], kept / kept.sum(), atol=0.01)
+
+
+def test_plain_requests_leave_the_logits_on_the_device(folder, monkeypatch):
+    model, texts = models.checkpoint(folder), []
+    for draws in (False, True):
+        backend, settings = TorchBackend(model, Capacity(), "cpu", 2, draws), EngineSettings(model="tiny")
+        if draws:
+            monkeypatch.setattr(backend, "logits", None)
+        engine = start_engine(backend, settings)
+        intake = Intake(Tokenizer(model.tokenizer_json, 300), None, 200, settings, {}, Options(), engine.stats)
+        texts.append(
+            outcome(
+                engine.submit(intake.prepare([Raw([5, 6] * 9)], Options(temperature=0, max_tokens=30, n=2)).choices)
+            )
+        )
+        engine.stop()
+    assert texts[0] == texts[1]

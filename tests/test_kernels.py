@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.gguf_files import random_blocks
 from tokenloom import _kernels
 from tokenloom._kernels import Cpu, Format
 
@@ -78,6 +79,20 @@ def test_passes_over_logits(name, size):
     assert np.array_equal(values, expected)
 
 
+@every_set
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_stored_formats_keep_their_values(name, kind):
+    data, weights = random_blocks(kind, 40, 512)
+    cpu, rows = Cpu(2, name), np.concatenate([normal(9, 512), np.ones((1, 512), np.float32)])
+    matrix, out = cpu.pack(data.ravel(), Format[kind], 40, 512, Format[kind]), np.zeros((10, 64), np.float32)
+    cpu.multiply(matrix, rows, out, fine=True)
+    assert error(out[:, :40], rows @ weights.T) < 2e-4
+    program = _kernels.Program(cpu, _kernels.Cache(1, 1, 32, 2))
+    program.embed(stream := program.buffer(512), matrix)
+    program.keep_wanted([stream])
+    assert np.array_equal(program.run([(list(range(40)), 0, [0, 1], 40, 0)], stream), weights)
+
+
 def test_a_draw_follows_the_weights_and_never_picks_zero():
     weights = np.zeros(1000, np.float32)
     weights[[3, 500, 998]] = [1, 2, 1]
@@ -92,4 +107,4 @@ def test_indices_are_checked_before_any_memory_is_touched():
     program.keep_wanted([stream])
     for span in (([10], 0, [0], 1), ([1], 32, [0], 1), ([1], 0, [2], 1), ([1], 0, [0], 2), ([1], -1, [0], 1)):
         with pytest.raises(ValueError):
-            program.run([span], stream)
+            program.run([(*span, 0)], stream)

@@ -5,13 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support import models
+from support.gguf_files import write_gguf
 from tokenloom import _kernels
 from tokenloom.cli import main
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 300).tolist()
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 40, "sliding_window_pattern": 2}
 CASES = {
     "f32": {},
     "sharded bf16": {"dtype": "bfloat16", "shard": "100KB"},
@@ -20,6 +24,46 @@ CASES = {
     "wide heads": {"head_dim": 80, "num_key_value_heads": 6},
     "llama3 rope": {"rope_parameters": {**LLAMA3_ROPE, "rope_theta": 500.0, "original_max_position_embeddings": 64}},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    "mistral": {"kind": "mistral", "sliding_window": 40},
+    "qwen2": {"kind": "qwen2", "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "head_dim": 24},
+    "qwen3 yarn": {
+        "kind": "qwen3",
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "rope_theta": 1e4,
+            "original_max_position_embeddings": 256,
+        },
+    },
+    "qwen3_moe": {"kind": "qwen3_moe", **EXPERTS, "mlp_only_layers": [1]},
+    "qwen3_moe, normalized": {
+        "kind": "qwen3_moe",
+        **EXPERTS,
+        "norm_topk_prob": True,
+        "use_sliding_window": True,
+        "sliding_window": 40,
+    },
+    "smollm3": {"kind": "smollm3", "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
+    "phi3": {"kind": "phi3", "sliding_window": 40, "partial_rotary_factor": 0.5},
+    "phi3 longrope": {
+        "kind": "phi3",
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 3, "long_factor": [4.0] * 6},
+    },
+    "gemma3": {"kind": "gemma3_text", **GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+# As GGUF files, which cannot say all that a config can.
+GGUF_CASES = {
+    "llama": {"attention_bias": True},
+    "qwen2": {},
+    "qwen3": {"head_dim": 24},
+    "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
+    "smollm3": {"num_hidden_layers": 5},
+    "phi3": {"sliding_window": 40},
+    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 40, "num_hidden_layers": 7},
+    "mistral": {"sliding_window": None},
 }
 
 
@@ -27,7 +71,28 @@ CASES = {
 def test_tiny_models_match_transformers_on_every_instruction_set(case, tmp_path):
     expected = models.reference_logits(models.save_tiny(tmp_path, **CASES[case]), TOKENS)
     for name in _kernels.instruction_sets():
-        assert np.abs(models.logits_of(models.native(tmp_path, instruction_set=name), TOKENS) - expected).max() < 0.01
+        assert close(models.logits_of(models.native(tmp_path, instruction_set=name), TOKENS, 77), expected)
+
+
+def close(got, expected):
+    """A row may differ where two experts tie to within the cache's precision."""
+    return (np.abs(got - expected).max(-1) < 0.01).mean() > 0.99
+
+
+@pytest.mark.parametrize("kind", GGUF_CASES)
+def test_tiny_gguf_files_match_transformers(kind, tmp_path):
+    reference = models.save_tiny(tmp_path, kind, **GGUF_CASES[kind])
+    path = write_gguf(tmp_path, tmp_path / "tiny.gguf", split=kind == "qwen2")
+    assert close(models.logits_of(models.native(path), TOKENS), models.reference_logits(reference, TOKENS))
+
+
+def test_gemma3_with_a_vision_tower_runs_its_text_model(tmp_path):
+    expected = models.reference_logits(models.save_tiny(tmp_path, "gemma3_text", **GEMMA), TOKENS)
+    weights = {f"language_model.{name}": value for name, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(weights | {"vision_tower.weight": np.zeros(3, np.float32)}, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": config}))
+    assert close(models.logits_of(models.native(tmp_path), TOKENS), expected)
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +144,9 @@ DAMAGE = {
     "does not match its config": configure(intermediate_size=7),
     "has no tensor model.layers.3": configure(num_hidden_layers=10**9),
     "hidden_size in the config": configure(hidden_size="wide"),
+    "EXL3 model": configure(quantization_config={"quant_method": "exl3"}),
+    "model.layers.2": configure(num_hidden_layers=2),
+    "final_logit_softcapping": configure(final_logit_softcapping=30.0),
     "quantized with awq": configure(quantization_config={"quant_method": "awq"}),
 }
 

@@ -121,25 +121,38 @@ TL_INLINE void pin(Ints& sum) {
 #endif
 }
 
-// `vpmaddubsw` sums pairs of products in 16 bits. In Q4_0 a whole block's sum fits there, and is widened
-// once. In Q8_0 each pair is widened at once, and the inputs are scaled so that no pair can saturate.
+using Bytes = Ints;
+
+TL_INLINE Vec load_u8(const uint8_t* p) {
+  const __m128i bytes = load_128(p);
+  const auto widen = [](__m128i eight) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(eight)); };
+  return {widen(bytes), widen(_mm_unpackhi_epi64(bytes, bytes))};
+}
+TL_INLINE Bytes load_bytes(const uint8_t* p) { return {load_256(p), load_256(p + 32)}; }
+TL_INLINE Bytes operator|(Bytes a, Bytes b) {
+  return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)};
+}
+TL_INLINE __m256i bits_of(__m256i x, int shift, char mask) {
+  if (shift != 0) x = shift > 0 ? _mm256_srli_epi16(x, shift) : _mm256_slli_epi16(x, -shift);
+  return _mm256_and_si256(x, _mm256_set1_epi8(mask));
+}
+TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
+  return {bits_of(x.low, shift, mask), bits_of(x.high, shift, mask)};
+}
+
+// `vpmaddubsw` sums pairs of products in 16 bits. With 8-bit codes each pair is widened at once; with
+// narrower ones all that share a scale are summed first. Above 4 bits, the inputs are scaled so that nothing
+// saturates.
 template <int Bits>
 struct Dot {
-  static constexpr int kBits = Bits, kRows = 4, kWholePanelRows = 1;
-  static constexpr bool kPairsSaturate = Bits == 8;
+  static constexpr int kRows = 4, kWholePanelRows = 1;
+  static constexpr bool kPairsSaturate = Bits > 4;
   using Input = int8_t;
   using Sum = Ints;
   using Weights = Ints;
 
   TL_INLINE static __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
-  TL_INLINE static Weights weights(const uint8_t* half, int group) {
-    const auto eight = [&](int at) {
-      const __m256i bytes = load_256(half + group * Bits / 8 * 64 + at);
-      if constexpr (Bits == 8) return bytes;
-      return _mm256_and_si256(group % 2 ? _mm256_srli_epi16(bytes, 4) : bytes, _mm256_set1_epi8(15));
-    };
-    return {eight(0), eight(32)};
-  }
+  TL_INLINE static Weights weights(Bytes codes) { return codes; }
   TL_INLINE static Sum start(int32_t offset) {
     const __m256i first = _mm256_set1_epi32(Bits == 8 ? offset : 0);
     return {first, first};
@@ -161,8 +174,6 @@ struct Dot {
     return {total(sum.low), total(sum.high)};
   }
 };
-using Dot8 = Dot<8>;
-using Dot4 = Dot<4>;
 
 }  // namespace
 }  // namespace tokenloom

@@ -5,9 +5,9 @@ namespace tokenloom {
 namespace {
 
 template <int Bits>
-struct Dot : ByteDot<Bits> {
+struct Dot : ByteDot {
   static constexpr int kRows = 6, kWholePanelRows = kRows;
-  static constexpr bool kPairsSaturate = Bits == 8;
+  static constexpr bool kPairsSaturate = Bits > 4;
 
   TL_INLINE static __m512i widen(__m512i pairs) { return _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)); }
   TL_INLINE static __m512i start(int32_t offset) { return _mm512_set1_epi32(Bits == 8 ? offset : 0); }
@@ -22,8 +22,6 @@ struct Dot : ByteDot<Bits> {
     return {_mm512_cvtepi32_ps(Bits == 8 ? sum : _mm512_add_epi32(widen(sum), _mm512_set1_epi32(offset)))};
   }
 };
-using Dot8 = Dot<8>;
-using Dot4 = Dot<4>;
 
 }  // namespace
 }  // namespace tokenloom

@@ -65,19 +65,27 @@ TL_INLINE float sum_of(Vec x) { return _mm512_reduce_add_ps(x.all); }
 TL_INLINE float max_of(Vec x) { return _mm512_reduce_max_ps(x.all); }
 TL_INLINE bool any_less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ) != 0; }
 
+struct Bytes {
+  __m512i all;
+};
+
+TL_INLINE Vec load_u8(const uint8_t* p) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))))};
+}
+TL_INLINE Bytes load_bytes(const uint8_t* p) { return {_mm512_load_si512(p)}; }
+TL_INLINE Bytes operator|(Bytes a, Bytes b) { return {_mm512_or_si512(a.all, b.all)}; }
+TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
+  if (shift != 0) x.all = shift > 0 ? _mm512_srli_epi16(x.all, shift) : _mm512_slli_epi16(x.all, -shift);
+  return {_mm512_and_si512(x.all, _mm512_set1_epi8(mask))};
+}
+
 // What both kinds of dot product have in common.
-template <int Bits>
 struct ByteDot {
-  static constexpr int kBits = Bits;
   using Input = int8_t;
   using Weights = __m512i;
   using Sum = __m512i;
 
-  TL_INLINE static Weights weights(const uint8_t* half, int group) {
-    const __m512i bytes = _mm512_load_si512(half + group * Bits / 8 * 64);
-    if constexpr (Bits == 8) return bytes;
-    return _mm512_and_si512(group % 2 ? _mm512_srli_epi16(bytes, 4) : bytes, _mm512_set1_epi8(15));
-  }
+  TL_INLINE static Weights weights(Bytes codes) { return codes.all; }
 };
 
 }  // namespace

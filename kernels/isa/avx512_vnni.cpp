@@ -5,7 +5,7 @@ namespace tokenloom {
 namespace {
 
 template <int Bits>
-struct Dot : ByteDot<Bits> {
+struct Dot : ByteDot {
   static constexpr int kRows = 6, kWholePanelRows = kRows;
   static constexpr bool kPairsSaturate = false;
 
@@ -21,8 +21,6 @@ struct Dot : ByteDot<Bits> {
   }
   TL_INLINE static Vec finish(__m512i sum, int32_t) { return {_mm512_cvtepi32_ps(sum)}; }
 };
-using Dot8 = Dot<8>;
-using Dot4 = Dot<4>;
 
 }  // namespace
 }  // namespace tokenloom

@@ -110,20 +110,40 @@ TL_INLINE bool any_less(Vec a, Vec b) {
   return vmaxvq_u32(vorrq_u32(vorrq_u32(less.at[0], less.at[1]), vorrq_u32(less.at[2], less.at[3]))) != 0;
 }
 
-// `sdot` wants both sides signed. Nibbles are as they stand; flipping a byte's top bit takes the 128 off.
+using Bytes = Four<uint8x16_t>;
+
+TL_INLINE Vec load_u8(const uint8_t* p) {
+  const uint16x8_t wide[] = {vmovl_u8(vld1_u8(p)), vmovl_u8(vld1_u8(p + 8))};
+  return each_part([&](int i) {
+    return vcvtq_f32_u32(i % 2 ? vmovl_high_u16(wide[i / 2]) : vmovl_u16(vget_low_u16(wide[i / 2])));
+  });
+}
+TL_INLINE Bytes load_bytes(const uint8_t* p) {
+  return each_part([&](int i) { return vld1q_u8(p + 16 * i); });
+}
+TL_INLINE Bytes operator|(Bytes a, Bytes b) {
+  return each_part([&](int i) { return vorrq_u8(a.at[i], b.at[i]); });
+}
+TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
+  const int8x16_t left = vdupq_n_s8(static_cast<int8_t>(-shift));
+  return each_part([&](int i) {
+    return vandq_u8(shift == 0 ? x.at[i] : vshlq_u8(x.at[i], left), vdupq_n_u8(static_cast<uint8_t>(mask)));
+  });
+}
+
+// `sdot` wants both sides signed. Narrow codes are as they stand; flipping a byte's top bit takes the 128
+// off.
 template <int Bits>
 struct Dot {
-  static constexpr int kBits = Bits, kRows = 3, kWholePanelRows = 1;
+  static constexpr int kRows = 3, kWholePanelRows = 1;
   static constexpr bool kPairsSaturate = false;
   using Input = int8_t;
   using Weights = Four<int8x16_t>;
   using Sum = Four<int32x4_t>;
 
-  TL_INLINE static Weights weights(const uint8_t* half, int group) {
+  TL_INLINE static Weights weights(const Bytes& codes) {
     return each_part([&](int i) {
-      const uint8x16_t bytes = vld1q_u8(half + group * Bits / 8 * 64 + 16 * i);
-      if constexpr (Bits == 8) return vreinterpretq_s8_u8(veorq_u8(bytes, vdupq_n_u8(128)));
-      return vreinterpretq_s8_u8(group % 2 ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15)));
+      return vreinterpretq_s8_u8(Bits == 8 ? veorq_u8(codes.at[i], vdupq_n_u8(128)) : codes.at[i]);
     });
   }
   TL_INLINE static Sum start(int32_t offset) {
@@ -137,8 +157,6 @@ struct Dot {
     return each_part([&](int i) { return vcvtq_f32_s32(sum.at[i]); });
   }
 };
-using Dot8 = Dot<8>;
-using Dot4 = Dot<4>;
 
 }  // namespace
 }  // namespace tokenloom

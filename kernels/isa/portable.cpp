@@ -1,4 +1,5 @@
 // Plain C++, for any processor. It also documents what the other instruction sets must provide.
+#define TL_NO_UNROLLING
 #include "prelude.h"
 
 namespace tokenloom {
@@ -131,11 +132,32 @@ TL_INLINE bool any_less(Vec a, Vec b) {
   return any;
 }
 
+struct Bytes {
+  uint8_t at[kLine];
+};
+
+TL_INLINE Vec load_u8(const uint8_t* p) {
+  return each_lane([&](int i) { return static_cast<float>(p[i]); });
+}
+TL_INLINE Bytes load_bytes(const uint8_t* p) {
+  Bytes line;
+  memcpy(line.at, p, kLine);
+  return line;
+}
+TL_INLINE Bytes operator|(Bytes a, const Bytes& b) {
+  for (int i = 0; i < kLine; ++i) a.at[i] |= b.at[i];
+  return a;
+}
+// Shifts each byte right, or left if `shift` is negative, and keeps the bits of `mask`.
+TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
+  for (uint8_t& byte : x.at) byte = static_cast<uint8_t>((shift > 0 ? byte >> shift : byte << -shift) & mask);
+  return x;
+}
+
 // The exact sum of a block's products, for kLanes outputs, four inputs at a time. `offset` has to be added
 // once, by `start` or by `finish`, unless the weights are made signed instead.
 template <int Bits>
 struct Dot {
-  static constexpr int kBits = Bits;
   static constexpr int kRows = 2;                // in a register tile
   static constexpr int kWholePanelRows = 0;      // taller tiles take half a panel at a time
   static constexpr bool kPairsSaturate = false;  // whether two neighbouring products must fit in 16 bits
@@ -147,12 +169,10 @@ struct Dot {
     int32_t lanes[kLanes];
   };
 
-  TL_INLINE static Weights weights(const uint8_t* half, int group) {
-    const uint8_t* line = half + group * Bits / 8 * 4 * kLanes;
-    const int shift = Bits == 8 ? 0 : group % 2 * 4;
+  TL_INLINE static Weights weights(const Bytes& codes) {
     Weights result;
     for (int k = 0; k < 4; ++k) {
-      for (int i = 0; i < kLanes; ++i) result.values[k][i] = (line[4 * i + k] >> shift) & ((1 << Bits) - 1);
+      for (int i = 0; i < kLanes; ++i) result.values[k][i] = codes.at[4 * i + k];
     }
     return result;
   }
@@ -166,8 +186,6 @@ struct Dot {
     return each_lane([&](int i) { return static_cast<float>(sum.lanes[i] + offset); });
   }
 };
-using Dot8 = Dot<8>;
-using Dot4 = Dot<4>;
 
 }  // namespace
 }  // namespace tokenloom

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "../loops.h"
+#include "../layout.h"
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define TL_INLINE __forceinline
@@ -12,6 +12,12 @@
 #else
 #define TL_INLINE [[maybe_unused]] inline __attribute__((always_inline))
 #define TL_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// Unrolling pays only where a tile lives in registers. Elsewhere it just makes the build slow.
+#ifdef TL_NO_UNROLLING
+#undef TL_UNROLL
+#define TL_UNROLL
 #endif
 
 namespace tokenloom {

@@ -1,7 +1,8 @@
 // The loops, written once. A file in isa/ defines the following in an unnamed namespace, then includes this.
 //
 //   Vec              kLanes floats, with the operations that isa/portable.cpp spells out
-//   Dot8, Dot4       integer dot products for Q8_0 and Q4_0 blocks
+//   Bytes            one line of weights
+//   Dot<Bits>        integer dot products of a block
 //   kFloatRows, kFloatVecs   the shape of a register tile of float products
 //   fetch()          a hint to bring a line towards the core
 #pragma once
@@ -18,7 +19,7 @@ namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name,   pack,     unpack_row, prepared_bytes, prepare, multiply, rms_norm,   silu_gate,
+  return {name,   pack,     unpack_row, prepared_bytes, prepare, multiply, rms_norm,   gate,
           rotate, store_kv, attend,     merge,          highest, exp_sum,  next_above, apply_mask};
 }
 

@@ -4,7 +4,6 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kLine = 64;  // bytes in a cache line
 constexpr float kMinusInfinity = -HUGE_VALF;
 
 TL_INLINE int lesser(int a, int b) { return a < b ? a : b; }
@@ -83,14 +82,24 @@ struct Tile {
   }
 };
 
-// The layout of a quantized block, for weights of `Bits` bits.
+// The codes of one group of four inputs, a byte each.
 template <int Bits>
-struct BlockLayout {
-  static constexpr int kZero = 1 << (Bits - 1);
-  static constexpr int kScaleBytes = kPanel * 2;
-  static constexpr int kHalfBytes = kLanes * kBlock * Bits / 8;
-  static constexpr int kBytes = kScaleBytes + 2 * kHalfBytes;
-};
+TL_INLINE Bytes codes_of(const uint8_t* half, int group) {
+  if constexpr (Bits == 8) return load_bytes(half + group * kLine);
+  const Bytes low = bits_of(load_bytes(half + group / 2 * kLine), group % 2 * 4, 15);
+  if constexpr (Bits == 4) return low;
+  const int bit = group * (Bits - 4);
+  return low | bits_of(load_bytes(half + (4 + bit / 8) * kLine), bit % 8 - 4, Bits == 5 ? 0x10 : 0x30);
+}
+
+// For one half of a block: its scale (0); and its minimum, or the scale of its second part (1).
+template <class L>
+TL_INLINE Vec scale_of(const uint8_t* factors, const uint8_t* block, int half, int which) {
+  if constexpr (L::kFactorBytes == 0) return load_as<Format::kF16>(block, half * kLanes);
+  const int at = which * kPanel + half * kLanes;
+  const Vec steps = load_u8(block + at);
+  return (L::kHasMinimum ? steps : steps - splat(128.0f)) * load_as<Format::kF16>(factors, at);
+}
 
 }  // namespace
 }  // namespace tokenloom

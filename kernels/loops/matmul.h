@@ -4,40 +4,47 @@
 namespace tokenloom {
 namespace {
 
-template <class Dot>
+template <class L>
 struct InputBlock {
   float scale;
-  int32_t offset;  // cancels the constant that made the weights unsigned
-  typename Dot::Input values[kBlock];
+  float negated_sum;           // of the inputs, for the weights' minimum
+  int32_t offsets[L::kParts];  // cancel the constant that made the weights unsigned
+  typename Dot<L::kBits>::Input values[kBlock];
 };
 
 // 8-bit inputs are made fine by a second block that holds what the first one's rounding lost.
-template <class Dot>
+template <class L>
 TL_INLINE int planes(bool fine) {
-  return fine && sizeof(typename Dot::Input) == 1 ? 2 : 1;
+  return fine && sizeof(typename Dot<L::kBits>::Input) == 1 ? 2 : 1;
 }
 
 // What the range of the inputs has to cover. Weights are at most 255, so two products fit in 16 bits if their
 // inputs, and the sum of their inputs, are at most 128 in size. That costs about a third of a bit.
-template <class Dot>
+template <class L>
 TL_INLINE Vec reach(Vec x) {
-  return Dot::kPairsSaturate ? max(abs(x), abs(x + swap_pairs(x))) : abs(x);
+  return Dot<L::kBits>::kPairsSaturate ? max(abs(x), abs(x + swap_pairs(x))) : abs(x);
 }
 
-template <class Dot>
+template <class L>
 void quantize_row(const float* row, int blocks, bool fine, uint8_t* out) {
-  constexpr float kRange = sizeof(typename Dot::Input) == 1 ? 127.0f : 32767.0f;
-  auto* block = reinterpret_cast<InputBlock<Dot>*>(out);
+  constexpr float kRange = sizeof(typename Dot<L::kBits>::Input) == 1 ? 127.0f : 32767.0f;
+  auto* block = reinterpret_cast<InputBlock<L>*>(out);
   for (int b = 0; b < blocks; ++b) {
     Vec low = load(row + b * kBlock), high = load(row + b * kBlock + kLanes);
-    for (int plane = 0; plane < planes<Dot>(fine); ++plane, ++block) {
-      const float largest = max_of(max(reach<Dot>(low), reach<Dot>(high)));
+    for (int plane = 0; plane < planes<L>(fine); ++plane, ++block) {
+      const float largest = max_of(max(reach<L>(low), reach<L>(high)));
       const Vec inverse = splat(largest > 1e-30f ? kRange / largest : 0.0f);
       // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
       const Vec low_steps = clamp(nearest(low * inverse), -kRange, kRange);
       const Vec high_steps = clamp(nearest(high * inverse), -kRange, kRange);
       block->scale = largest * (1.0f / kRange);
-      block->offset = -BlockLayout<Dot::kBits>::kZero * static_cast<int32_t>(sum_of(low_steps + high_steps));
+      for (int part = 0; part < L::kParts; ++part) {
+        const float sum = sum_of(L::kParts == 1 ? low_steps + high_steps
+                                 : part == 0    ? low_steps
+                                                : high_steps);
+        block->offsets[part] = -L::kZero * static_cast<int32_t>(sum);
+        block->negated_sum = -sum * block->scale;
+      }
       store_inputs(low_steps, block->values);
       store_inputs(high_steps, block->values + kLanes);
       low = fma(low_steps, splat(-block->scale), low);
@@ -48,15 +55,17 @@ void quantize_row(const float* row, int blocks, bool fine, uint8_t* out) {
 
 size_t prepared_bytes(const Packed& weights, bool fine) {
   const size_t blocks = static_cast<size_t>(weights.blocks);
-  if (weights.format == Format::kQ8_0) return blocks * planes<Dot8>(fine) * sizeof(InputBlock<Dot8>);
-  if (weights.format == Format::kQ4_0) return blocks * planes<Dot4>(fine) * sizeof(InputBlock<Dot4>);
-  return blocks * kBlock * sizeof(float);
+  if (!is_quantized(weights.format)) return blocks * kBlock * sizeof(float);
+  return with_layout(weights.format,
+                     [&]<class L>(L) { return blocks * planes<L>(fine) * sizeof(InputBlock<L>); });
 }
 
 void prepare(const Packed& weights, bool fine, const float* row, uint8_t* out) {
-  if (weights.format == Format::kQ8_0) return quantize_row<Dot8>(row, weights.blocks, fine, out);
-  if (weights.format == Format::kQ4_0) return quantize_row<Dot4>(row, weights.blocks, fine, out);
-  memcpy(out, row, prepared_bytes(weights, fine));
+  if (is_quantized(weights.format)) {
+    with_layout(weights.format, [&]<class L>(L) { quantize_row<L>(row, weights.blocks, fine, out); });
+  } else {
+    memcpy(out, row, prepared_bytes(weights, fine));
+  }
 }
 
 // A panel is read once for each tile. Each of those passes fetches its share of the weights that come next,
@@ -81,43 +90,54 @@ TL_INLINE void write_out(const Tile<Rows, Vecs>& tile, const Product& product, i
   });
 }
 
-template <class Dot>
+template <class L>
 struct QuantizedTiles {
-  static constexpr int kRows = Dot::kRows;
-  static constexpr int kWholePanelRows = Dot::kWholePanelRows;
+  using D = Dot<L::kBits>;
+  static constexpr int kRows = D::kRows;
+  static constexpr int kWholePanelRows = D::kWholePanelRows;
+
+  template <int Rows, int Vecs, class Input>
+  TL_INLINE static void add_part(Tile<Rows, Vecs>& tile, const uint8_t* factors, const uint8_t* block,
+                                 int half, int part, const Input& input) {
+    constexpr int kGroups = kBlock / 4 / L::kParts;
+    typename D::Sum sums[Rows][Vecs];
+    TL_UNROLL for (int r = 0; r < Rows; ++r) {
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = D::start(input(r)->offsets[part]);
+    }
+    TL_UNROLL for (int step = 0; step < kGroups; ++step) {
+      const int group = part * kGroups + step;
+      typename D::Weights four[Vecs];
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) {
+        four[v] = D::weights(codes_of<L::kBits>(block + kLine + (half + v) * L::kHalfBytes, group));
+      }
+      TL_UNROLL for (int r = 0; r < Rows; ++r) {
+        TL_UNROLL for (int v = 0; v < Vecs; ++v) D::add(sums[r][v], four[v], input(r)->values + 4 * group);
+      }
+    }
+    TL_UNROLL for (int v = 0; v < Vecs; ++v) {
+      const Vec scales = scale_of<L>(factors, block, half + v, part);
+      const Vec minimums = L::kHasMinimum ? scale_of<L>(factors, block, half + v, 1) : scales;
+      TL_UNROLL for (int r = 0; r < Rows; ++r) {
+        Vec& total = tile.sums[r][v];
+        total = fma(D::finish(sums[r][v], input(r)->offsets[part]), scales * splat(input(r)->scale), total);
+        if constexpr (L::kHasMinimum) total = fma(minimums, splat(input(r)->negated_sum), total);
+      }
+    }
+  }
 
   template <int Rows, int Vecs>
   static void run(const Product& product, const uint8_t* weights, int row, int half, Lookahead ahead) {
-    using Layout = BlockLayout<Dot::kBits>;
-    const int depth = planes<Dot>(product.fine);
-    const uint8_t* inputs = product.rows + row * product.row_bytes;
+    const int depth = planes<L>(product.fine), blocks = product.weights->blocks;
+    const uint8_t *inputs = product.rows + row * product.row_bytes, *factors = weights;
     const size_t stride = product.row_bytes;
-    const auto input = [&](int r) { return reinterpret_cast<const InputBlock<Dot>*>(inputs + r * stride); };
+    const auto input = [&](int r) { return reinterpret_cast<const InputBlock<L>*>(inputs + r * stride); };
     Tile<Rows, Vecs> tile;
-    for (int b = product.weights->blocks; b > 0; --b, weights += Layout::kBytes) {
+    for (int b = 0; b < blocks; ++b, weights += L::kBlockBytes) {
+      if (L::kFactorBytes > 0 && b % kRunBlocks == 0) factors = weights, weights += L::kFactorBytes;
       ahead.advance();
-      const uint8_t* values = weights + Layout::kScaleBytes + half * Layout::kHalfBytes;
-      for (int plane = 0; plane < depth; ++plane, inputs += sizeof(InputBlock<Dot>)) {
-        typename Dot::Sum sums[Rows][Vecs];
-        TL_UNROLL for (int r = 0; r < Rows; ++r) {
-          TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = Dot::start(input(r)->offset);
-        }
-        TL_UNROLL for (int group = 0; group < kBlock / 4; ++group) {
-          typename Dot::Weights four[Vecs];
-          TL_UNROLL for (int v = 0; v < Vecs; ++v) four[v] =
-              Dot::weights(values + v * Layout::kHalfBytes, group);
-          TL_UNROLL for (int r = 0; r < Rows; ++r) {
-            TL_UNROLL for (int v = 0; v < Vecs; ++v)
-                Dot::add(sums[r][v], four[v], input(r)->values + 4 * group);
-          }
-        }
-        TL_UNROLL for (int v = 0; v < Vecs; ++v) {
-          const Vec scales = load_as<Format::kF16>(weights, (half + v) * kLanes);
-          TL_UNROLL for (int r = 0; r < Rows; ++r) {
-            const Vec sum = Dot::finish(sums[r][v], input(r)->offset);
-            tile.sums[r][v] = fma(sum, scales * splat(input(r)->scale), tile.sums[r][v]);
-          }
-        }
+      for (int plane = 0; plane < depth; ++plane, inputs += sizeof(InputBlock<L>)) {
+        TL_UNROLL for (int part = 0; part < L::kParts; ++part)
+            add_part(tile, factors, weights, half, part, input);
       }
     }
     write_out(tile, product, row, half);
@@ -151,7 +171,8 @@ void multiply_in(const Product& product) {
   const int tiles = (product.count + Tiles::kRows - 1) / Tiles::kRows;
   const int tallest = (product.count + tiles - 1) / tiles;
   const int passes = tiles * (tallest <= Tiles::kWholePanelRows ? 1 : 2);
-  const int blocks = product.weights->blocks, lines = static_cast<int>(panel_bytes / blocks / kLine);
+  const int blocks = product.weights->blocks,
+            lines = static_cast<int>((panel_bytes / blocks + kLine - 1) / kLine);
   int pass = 0;
   const auto share = [&] {
     const int first = lines * pass / passes, end = lines * (pass + 1) / passes;
@@ -182,10 +203,9 @@ void multiply(const Product& product) {
       return multiply_in<FloatTiles<Format::kF16>>(product);
     case Format::kBF16:
       return multiply_in<FloatTiles<Format::kBF16>>(product);
-    case Format::kQ8_0:
-      return multiply_in<QuantizedTiles<Dot8>>(product);
-    case Format::kQ4_0:
-      return multiply_in<QuantizedTiles<Dot4>>(product);
+    default:
+      return with_layout(product.weights->format,
+                         [&]<class L>(L) { multiply_in<QuantizedTiles<L>>(product); });
   }
 }
 

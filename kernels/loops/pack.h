@@ -57,7 +57,7 @@ TL_INLINE Vec inverse_or_zero(Vec x) { return if_less(abs(x), splat(1e-20f), spl
 
 template <int Bits>
 TL_INLINE Vec steps_of(Vec x, Vec inverse) {
-  constexpr float kZero = BlockLayout<Bits>::kZero;
+  constexpr float kZero = 1 << (Bits - 1);
   return clamp(nearest(x * inverse), -kZero, kZero - 1);
 }
 
@@ -87,27 +87,27 @@ Vec best_scale(const Columns& columns) {
   return best;
 }
 
-template <int Bits>
+template <class L>
 void pack_quantized(const Source& source, const Packed& packed, int panel) {
-  using Layout = BlockLayout<Bits>;
+  constexpr int Bits = L::kBits;
   uint8_t* out = packed.data + panel * packed.panel_bytes;
-  for (int block = 0; block < packed.blocks; ++block, out += Layout::kBytes) {
+  for (int block = 0; block < packed.blocks; ++block, out += L::kBlockBytes) {
     for (int half = 0; half < 2; ++half) {
       const Columns columns(source, packed, panel * kPanel + half * kLanes, block);
       const Vec scale = best_scale<Bits>(columns), inverse = inverse_or_zero(scale);
       store_f16(scale, reinterpret_cast<uint16_t*>(out) + half * kLanes);
-      const auto code = [&](int k) { return steps_of<Bits>(columns[k], inverse) + splat(Layout::kZero); };
+      const auto code = [&](int k) { return steps_of<Bits>(columns[k], inverse) + splat(L::kZero); };
       const auto byte = [&](int k) { return Bits == 8 ? code(k) : fma(code(k + 4), splat(16.0f), code(k)); };
       const auto pair = [&](int k) { return fma(byte(k + 1), splat(256.0f), byte(k)); };
-      uint8_t* line = out + Layout::kScaleBytes + half * Layout::kHalfBytes;
+      uint8_t* line = out + kLine + half * L::kHalfBytes;
       for (int k = 0; k < kBlock; k += 32 / Bits, line += kLine) store_words(pair(k), pair(k + 2), line);
     }
   }
 }
 
 void pack(const Source& source, const Packed& packed, int panel) {
-  if (packed.format == Format::kQ8_0) return pack_quantized<8>(source, packed, panel);
-  if (packed.format == Format::kQ4_0) return pack_quantized<4>(source, packed, panel);
+  if (packed.format == Format::kQ8_0) return pack_quantized<Layout<Format::kQ8_0>>(source, packed, panel);
+  if (packed.format == Format::kQ4_0) return pack_quantized<Layout<Format::kQ4_0>>(source, packed, panel);
   if (packed.format == Format::kF32) return pack_floats<4>(source, packed, panel);
   pack_floats<2>(source, packed, panel);
 }
@@ -118,25 +118,33 @@ TL_INLINE float element(Format format, const uint8_t* data, size_t index) {
   return lanes[index % kLanes];
 }
 
-template <int Bits>
+template <class L>
 void unpack_quantized(const uint8_t* block, int blocks, int output, float* out) {
-  using Layout = BlockLayout<Bits>;
-  for (; blocks > 0; --blocks, block += Layout::kBytes) {
-    const float scale = element(Format::kF16, block, output);
-    const uint8_t* bytes =
-        block + Layout::kScaleBytes + output / kLanes * Layout::kHalfBytes + output % kLanes * 4;
-    for (int k = 0; k < kBlock; ++k) {
-      const int byte = bytes[k / (32 / Bits) * kLine + k % 4];
-      const int code = Bits == 8 ? byte : (byte >> (k & 4)) & 15;
-      *out++ = scale * static_cast<float>(code - Layout::kZero);
+  const int half = output / kLanes, lane = output % kLanes;
+  const uint8_t* factors = block;
+  for (int b = 0; b < blocks; ++b, block += L::kBlockBytes) {
+    if (L::kFactorBytes > 0 && b % kRunBlocks == 0) factors = block, block += L::kFactorBytes;
+    float scales[2][kLanes];
+    for (int which = 0; which < 2; ++which) store(scale_of<L>(factors, block, half, which), scales[which]);
+    TL_UNROLL for (int group = 0; group < kBlock / 4; ++group) {
+      const Bytes line = codes_of<L::kBits>(block + kLine + half * L::kHalfBytes, group);
+      uint8_t codes[kLine];
+      memcpy(codes, &line, kLine);
+      for (int k = 0; k < 4; ++k) {
+        const float scaled =
+            scales[group * L::kParts / 8][lane] * static_cast<float>(codes[4 * lane + k] - L::kZero);
+        *out++ = L::kHasMinimum ? scaled - scales[1][lane] : scaled;
+      }
     }
   }
 }
 
 void unpack_row(const Packed& packed, int output, float* out) {
   const uint8_t* panel = packed.data + output / kPanel * packed.panel_bytes;
-  if (packed.format == Format::kQ8_0) return unpack_quantized<8>(panel, packed.blocks, output % kPanel, out);
-  if (packed.format == Format::kQ4_0) return unpack_quantized<4>(panel, packed.blocks, output % kPanel, out);
+  if (is_quantized(packed.format)) {
+    return with_layout(packed.format,
+                       [&]<class L>(L) { unpack_quantized<L>(panel, packed.blocks, output % kPanel, out); });
+  }
   for (int k = 0; k < packed.inputs; ++k)
     out[k] = element(packed.format, panel, size_t{kPanel} * k + output % kPanel);
 }

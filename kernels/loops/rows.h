@@ -11,10 +11,12 @@ void rms_norm(const float* in, const float* weight, int width, float epsilon, fl
   for (int i = 0; i < width; i += kLanes) store(load(in + i) * scale * load(weight + i), out + i);
 }
 
-void silu_gate(const float* gate, const float* up, int width, float* out) {
+// Both are x times a sigmoid: of x, or of a cubic in x.
+void gate(const float* gate, const float* up, int width, bool gelu, float* out) {
   for (int i = 0; i < width; i += kLanes) {
     const Vec x = load(gate + i);
-    store(x / (splat(1.0f) + exp(splat(0.0f) - x)) * load(up + i), out + i);
+    const Vec inner = gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)) : x;
+    store(x / (splat(1.0f) + exp(splat(0.0f) - inner)) * load(up + i), out + i);
   }
 }
 

@@ -14,6 +14,10 @@ class SetupError(TokenloomError):
     """A model, a file or a setting cannot be used."""
 
 
+class UnsupportedError(SetupError):
+    """This backend cannot run the model, though another may."""
+
+
 class RequestError(TokenloomError):
     """The request is at fault. `param` names the field."""
 

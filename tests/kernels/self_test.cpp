@@ -6,6 +6,7 @@
 #include <random>
 
 #include "dispatch.h"
+#include "gguf.h"
 #include "program.h"
 #include "select.h"
 
@@ -37,8 +38,8 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
   };
   const int stream = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
   const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), mixed = program.buffer(kWidth);
-  const int gate = program.buffer(kInner), up = program.buffer(kInner);
-  const int rotation = program.rotation(noise(kHeadSize / 2, 0.3f, 99));
+  const int gate = program.buffer(kInner), up = program.buffer(kInner), scores = program.buffer(2);
+  const int rotation = program.rotation(noise(kHeadSize / 2, 0.3f, 99), 1.1f);
   program.embed(stream, matrix(kVocabulary, kWidth));
   for (int layer = 0; layer < 2; ++layer) {
     program.rms_norm(normed, stream, noise(kWidth, 1, ++seed), 1e-5f);
@@ -46,14 +47,23 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
         {{q, matrix(kWidth, kWidth)}, {k, matrix(kHeadSize, kWidth)}, {v, matrix(kHeadSize, kWidth)}}, normed,
         false);
     program.add_bias(v, noise(kHeadSize, 0.1f, ++seed));
+    program.rms_norm(q, q, noise(kHeadSize, 1, ++seed), 1e-5f);
     program.rotate(q, rotation);
     program.rotate(k, rotation);
     program.attend(mixed, q, k, v, layer, 0.2f, layer * 40);
     if (layer == 1) program.keep_wanted({stream, mixed, normed});
     program.project({{stream, matrix(kWidth, kWidth)}}, mixed, true);
     program.project({{gate, matrix(kInner, kWidth)}, {up, matrix(kInner, kWidth)}}, normed, false);
-    program.silu_gate(gate, gate, up);
+    program.gate(gate, gate, up, layer == 0);
+    program.adapt(up, normed, matrix(3, kWidth), matrix(kInner, 3), 1);
     program.project({{stream, matrix(kWidth, kInner)}}, gate, true);
+    const auto expert = [&] {
+      return Expert{matrix(kInner, kWidth), matrix(kInner, kWidth), matrix(kWidth, kInner)};
+    };
+    program.project({{scores, matrix(2, kWidth)}}, normed, false);
+    program.mix(stream, normed, scores, {{expert(), expert()}, 2, true});
+    program.scale(normed, 0.1f);
+    program.add(stream, normed);
   }
   std::vector<int32_t> pages(cache.pages);
   std::iota(pages.rbegin(), pages.rend(), 0);
@@ -62,10 +72,25 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
     const int count = std::min(chunk, kTokens - start);
     std::vector<int32_t> tokens;
     for (int i = start; i < start + count; ++i) tokens.push_back(i * i % kVocabulary);
-    const Rows rows = program.run({{tokens, start, pages, count}}, stream);
+    const Rows rows = program.run({{tokens, start, pages, count, 1}}, stream);
     for (int row = 0; row < count; ++row) result.insert(result.end(), rows[row], rows[row] + kWidth);
   }
   return result;
+}
+
+// With two bits of each byte clear, any data has finite scales.
+Floats run_stored(const Loops& loops, Format format) {
+  constexpr int kOutputs = 40, kInputs = 512, kRows = 7;
+  std::mt19937 random(1);
+  std::vector<uint8_t> data(kOutputs * stored_row_bytes(format, kInputs));
+  for (uint8_t& byte : data) byte = static_cast<uint8_t>(random() & 0xbb);
+  Cpu cpu(2, loops);
+  const Matrix matrix = cpu.pack({format, data.data()}, kOutputs, kInputs, format);
+  Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kInputs);
+  const Target target{&matrix.packed, {out.data(), 64}};
+  cpu.multiply({in.data(), kInputs}, kRows, {&target, 1}, {.fine = true});
+  loops.unpack_row(matrix.packed, kOutputs - 1, out.data() + kRows * 64);
+  return out;
 }
 
 double relative_error(const Floats& got, const Floats& expected) {
@@ -101,6 +126,14 @@ int run() {
       std::printf("%s %s, format %d: error %.5f\n", passed ? "ok  " : "FAIL", loops->name, int(format),
                   error);
       failures += !passed;
+    }
+  }
+  for (Format format : {Format::kQ5_0, Format::kQ4_K, Format::kQ5_K, Format::kQ6_K}) {
+    for (const Loops* loops : usable_loops()) {
+      const double error = relative_error(run_stored(*loops, format), run_stored(kPortableLoops, format));
+      std::printf("%s %s, format %d: error %.5f\n", error < 1e-3 ? "ok  " : "FAIL", loops->name, int(format),
+                  error);
+      failures += !(error < 1e-3);
     }
   }
   return failures;

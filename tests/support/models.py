@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from tokenloom.backends.native import Capacity, NativeBackend
-from tokenloom.backends.protocol import Span
+from tokenloom.backends.native import NativeBackend
+from tokenloom.backends.protocol import Capacity, Span
 from tokenloom.models.architectures import describe
 from tokenloom.models.locate import locate, open_checkpoint
 

@@ -16,34 +16,30 @@ from tokenloom.api.bodies import json_response
 from tokenloom.api.chat import ChatExchange
 from tokenloom.api.completions import CompletionExchange
 from tokenloom.api.errors import classify, openai_error
-from tokenloom.api.generation import GenerationRoute, Service
-from tokenloom.api.metrics import Metrics
+from tokenloom.api.generation import GenerationRoute
+from tokenloom.api.service import Service
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Json
-from tokenloom.engine.model import Model
+from tokenloom.engine.catalog import Catalog
 from tokenloom.events import TokenloomError
 
 
-def create_app(model: Model, settings: ServerSettings, keys: Sequence[str]) -> ASGIApp:
-    service = Service(settings, model, Metrics(settings.metrics_prefix, lambda: {model.name: model.engine.stats}))
+def create_app(catalog: Catalog, settings: ServerSettings, keys: Sequence[str]) -> ASGIApp:
+    service = Service(settings, catalog)
     started = int(time.time())
 
-    def card(served: Model) -> Json:
-        facts = {"id": served.name, "object": "model", "created": started, "owned_by": "tokenloom"}
-        return facts | {"max_model_len": served.intake.context}
+    def card(name: str) -> Json:
+        facts, model = {"id": name, "object": "model", "created": started, "owned_by": "tokenloom"}, catalog.peek(name)
+        return facts | ({"max_model_len": model.intake.context} if model else {})
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card(model)]})
+        return json_response({"object": "list", "data": [card(name) for name in catalog.names]})
 
     async def one_model(request: Request) -> Response:
-        return json_response(card(service.model_for(request.path_params["name"])))
+        return json_response(card(service.resolve(request.path_params["name"])))
 
     async def health(request: Request) -> Response:
-        return (
-            json_response({"status": "ok"})
-            if model.engine.failure is None
-            else json_response({"status": "failed"}, 503)
-        )
+        return json_response({"status": "failed"}, 503) if catalog.has_failed else json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -4,21 +4,18 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from tokenloom.api.bodies import ignored_header, json_response, parse_body, receive_body
+from tokenloom.api.bodies import json_response
 from tokenloom.api.errors import HttpError, classify, openai_error
-from tokenloom.api.metrics import Metrics, Timing
-from tokenloom.api.settings import ServerSettings
+from tokenloom.api.metrics import Timing
+from tokenloom.api.service import Service
 from tokenloom.api.wire import Exchange, Json
 from tokenloom.engine.intake import Prepared
 from tokenloom.engine.model import Model
 from tokenloom.engine.stream import Stream
-from tokenloom.events import RequestError
 from tokenloom.options import Body
 
 log = logging.getLogger(__name__)
@@ -29,25 +26,6 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-
-
-@dataclass(frozen=True)
-class Service:
-    settings: ServerSettings
-    model: Model
-    metrics: Metrics
-
-    def model_for(self, name: Any) -> Model:
-        if self.settings.strict and name not in (None, "", self.model.name):
-            message = f"the model {str(name)[:200]!r} is not served here; {self.model.name!r} is"
-            raise HttpError(404, message, "model", "model_not_found")
-        return self.model
-
-    def ignored_headers(self, body: Body, others: Iterable[str] = ()) -> dict[str, str]:
-        unknown = body.ignored()
-        if unknown and self.settings.strict:
-            raise RequestError(f"unknown fields: {', '.join(unknown)[:500]}", unknown[0][:200], "unknown_parameter")
-        return ignored_header([*unknown, *others])
 
 
 class GenerationRoute:
@@ -66,8 +44,8 @@ class GenerationRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         timing = Timing(self._service.metrics, f"req_{secrets.token_hex(8)}", scope["path"])
         try:
-            data = await receive_body(Request(scope, receive), self._service.settings.max_body_size)
-            await _until_hang_up(receive, self._answer(data, scope, receive, send, timing))
+            body = await self._service.read_body(Request(scope, receive))
+            await _until_hang_up(receive, self._answer(body, scope, receive, send, timing))
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -78,15 +56,19 @@ class GenerationRoute:
         finally:
             timing.end()
 
-    def _prepare(self, data: bytes, owner: str) -> tuple[Model, Exchange, Prepared, dict[str, str]]:
-        body = Body(parse_body(data, self._service.settings.max_json_depth))
-        model = self._service.model_for(body.take("model"))
+    def _prepare(self, body: Body, model: Model, owner: str) -> tuple[Exchange, Prepared, dict[str, str]]:
         exchange = self._read(body, model)
-        prepared = model.intake.prepare(exchange.inputs, exchange.options, owner)
-        return model, exchange, prepared, self._service.ignored_headers(body, prepared.ignored)
+        prepared = model.intake.prepare(exchange.inputs, exchange.options, owner, model.adapter)
+        return exchange, prepared, self._service.ignored_headers(body, prepared.ignored)
 
-    async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send, timing: Timing) -> None:
-        model, exchange, prepared, headers = await asyncio.to_thread(self._prepare, data, scope["owner"])
+    async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send, timing: Timing) -> None:
+        async with self._service.model(body.take("model")) as model:
+            await self._generate(body, model, scope, receive, send, timing)
+
+    async def _generate(
+        self, body: Body, model: Model, scope: Scope, receive: Receive, send: Send, timing: Timing
+    ) -> None:
+        exchange, prepared, headers = await asyncio.to_thread(self._prepare, body, model, scope["owner"])
         headers["X-Request-Id"] = timing.request_id
         timing.model = model.name
         stream = model.engine.submit(prepared.choices)

@@ -1,13 +1,27 @@
 """Packs a graph's weights, and turns its operations into a program of the kernels."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import assert_never
 
 from tokenloom._kernels import Cpu, Format, Matrix, Program
+from tokenloom.events import SetupError
 from tokenloom.models import graph as ops
-from tokenloom.models.checkpoint import Tensor
+from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
 
-_BYTES_PER_WEIGHT = {Format.F32: 4.0, Format.F16: 2.0, Format.BF16: 2.0, Format.Q8_0: 34 / 32, Format.Q4_0: 18 / 32}
+log = logging.getLogger(__name__)
+
+_BITS = {
+    "F32": 32,
+    "F16": 16,
+    "BF16": 16,
+    "Q8_0": 8.5,
+    "Q4_0": 4.5,
+    "Q5_0": 5.5,
+    "Q4_K": 4.625,
+    "Q5_K": 5.625,
+    "Q6_K": 6.625,
+}
 
 
 class Weights:
@@ -17,27 +31,50 @@ class Weights:
         self._cpu = cpu
         self._progress = progress
         self._packed: dict[Tensor, Matrix] = {}
-        tables = [graph.head, *(op.table for op in graph.operations if isinstance(op, ops.Embed))]
-        inner = [matrix for op in graph.operations if isinstance(op, ops.Project) for matrix in op.targets.values()]
-        if quantization == "none":
-            self._formats = {tensor: Format[tensor.dtype] for tensor in tables + inner}
-        else:  # an error in the head goes straight into the logits, so it keeps 8 bits
-            self._formats = dict.fromkeys(inner, Format[quantization.upper()]) | dict.fromkeys(tables, Format.Q8_0)
+        self._formats: dict[Tensor, str] = {}
+        for tensor, narrowest in _matrices(graph, quantization.upper()):
+            is_kept = narrowest == "NONE" or tensor.dtype not in FLOATS
+            self._formats[tensor] = narrowest if not is_kept else tensor.dtype if tensor.dtype in _BITS else "Q8_0"
+        if widened := sorted({tensor.dtype for tensor in self._formats if tensor.dtype not in _BITS}):
+            log.warning("Weights in %s are widened to Q8_0, which takes more memory", ", ".join(widened))
+        if quantization != "none" and any(tensor.dtype not in FLOATS for tensor in self._formats):
+            log.info("--quantization has no effect on weights that are quantized already")
+            quantization = "none"
         self.total_bytes = sum(map(self._bytes, self._formats))
         self.description = "weights as stored" if quantization == "none" else f"weights quantized to {quantization}"
         self._packed_bytes = 0
 
     def matrix(self, tensor: Tensor) -> Matrix:
         if tensor not in self._packed:
+            try:
+                source = tensor if tensor.dtype in _BITS else in_memory(tensor.name, tensor.floats())
+            except NotImplementedError:
+                raise SetupError(f"weights in {tensor.dtype} need --backend llamacpp") from None
             outputs, inputs = tensor.shape
-            stored, wanted = Format[tensor.dtype], self._formats[tensor]
-            self._packed[tensor] = self._cpu.pack(tensor.read(), stored, outputs, inputs, wanted)
+            stored, wanted = Format[source.dtype], Format[self._formats[tensor]]
+            self._packed[tensor] = self._cpu.pack(source.read(), stored, outputs, inputs, wanted)
             self._packed_bytes += self._bytes(tensor)
             self._progress(self._packed_bytes / self.total_bytes)
         return self._packed[tensor]
 
     def _bytes(self, tensor: Tensor) -> int:
-        return int(tensor.size * _BYTES_PER_WEIGHT[self._formats[tensor]])
+        return int(tensor.size * _BITS[self._formats[tensor]] / 8)
+
+
+def _matrices(graph: ops.Graph, quantization: str) -> Iterator[tuple[Tensor, str]]:
+    """Each matrix, and what it becomes if it is stored as floats."""
+    tables = "NONE" if quantization == "NONE" else "Q8_0"  # an error in the head goes straight into the logits
+    yield graph.head, tables
+    for op in graph.operations:
+        if isinstance(op, ops.Embed):
+            yield op.table, tables
+        elif isinstance(op, ops.Project):
+            yield from ((matrix, quantization) for matrix in op.targets.values())
+        elif isinstance(op, ops.Mix):
+            yield op.router, "NONE"
+            yield from ((matrix, quantization) for expert in op.experts for matrix in expert)
+        elif isinstance(op, ops.Adapt):
+            yield from ((op.down, "NONE"), (op.up, "NONE"))
 
 
 class Lowering:
@@ -46,7 +83,7 @@ class Lowering:
         self._weights = weights
         self._buffers: dict[tuple[str, int], int] = {}  # by name and width
         self._widths: dict[str, int] = {}  # as last written
-        self._rotations: dict[tuple[float, ...], int] = {}
+        self._rotations: dict[tuple[tuple[float, ...], float], int] = {}
 
     def run(self, graph: ops.Graph) -> int:
         """Returns the buffer that holds the result."""
@@ -69,7 +106,7 @@ class Lowering:
             case ops.Embed():
                 program.embed(write(op.out, op.table.shape[1]), self._weights.matrix(op.table))
             case ops.Norm():
-                weight = op.weight.floats().tolist()
+                weight = (op.weight.floats() + op.offset).tolist()
                 program.rms_norm(write(op.out, widths[op.source]), read(op.source), weight, op.epsilon)
             case ops.Project():
                 targets = [(write(out, t.shape[0]), self._weights.matrix(t)) for out, t in op.targets.items()]
@@ -77,14 +114,26 @@ class Lowering:
             case ops.AddBias():
                 program.add_bias(read(op.target), op.bias.floats().tolist())
             case ops.Rotate():
-                if op.frequencies not in self._rotations:
-                    self._rotations[op.frequencies] = program.rotation(op.frequencies)
-                program.rotate(read(op.target), self._rotations[op.frequencies])
+                if (key := (op.frequencies, op.magnitude)) not in self._rotations:
+                    self._rotations[key] = program.rotation(*key)
+                program.rotate(read(op.target), self._rotations[key])
             case ops.Attend():
                 out = write(op.out, widths[op.queries])
                 program.attend(out, read(op.queries), read(op.keys), read(op.values), op.layer, op.scale, op.window)
             case ops.Gate():
-                program.silu_gate(write(op.out, widths[op.gate]), read(op.gate), read(op.up))
+                program.gate(write(op.out, widths[op.gate]), read(op.gate), read(op.up), op.gelu)
+            case ops.Add():
+                program.add(read(op.target), read(op.source))
+            case ops.Scale():
+                program.scale(read(op.target), op.factor)
+            case ops.Mix():
+                matrix = self._weights.matrix
+                self._add(ops.Project({"expert scores": op.router}, op.source))
+                experts = [(matrix(gate), matrix(up), matrix(down)) for gate, up, down in op.experts]
+                program.mix(read(op.target), read(op.source), read("expert scores"), experts, op.active, op.normalize)
+            case ops.Adapt():
+                down, up = self._weights.matrix(op.down), self._weights.matrix(op.up)
+                program.adapt(read(op.target), read(op.source), down, up, op.adapter)
             case ops.KeepWanted():
                 program.keep_wanted([read(name) for name in op.buffers])
             case _:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,10 @@ def physical_cores() -> int:
         number for name in ("quota", "period") for number in _numbers(_CGROUP / f"cpu/cpu.cfs_{name}_us")
     ]
     return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 and quota[0] > 0 else cores
+
+
+def may_have_gpu() -> bool:
+    return sys.platform != "linux" or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")))
 
 
 def free_memory() -> int:

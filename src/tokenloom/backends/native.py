@@ -1,7 +1,6 @@
 """The default backend: a model's list of operations, run by our own kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,18 +8,9 @@ from numpy.typing import NDArray
 from tokenloom import _kernels
 from tokenloom.backends import machine
 from tokenloom.backends.lowering import Lowering, Weights
-from tokenloom.backends.protocol import Span, Traits
+from tokenloom.backends.protocol import Capacity, Span, Traits
 from tokenloom.events import SetupError
 from tokenloom.models.graph import Graph
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """What the operator asked for. None leaves it to the model and the memory."""
-
-    context: int | None = None
-    sequences: int = 32
-    cache_tokens: int | None = None
 
 
 class NativeBackend:
@@ -46,7 +36,7 @@ class NativeBackend:
 
         context = min(capacity.context or graph.context, graph.context)
         shape = (graph.layers, graph.kv_heads, graph.head_size)
-        wanted = -(-(capacity.cache_tokens or context * max(capacity.sequences, 8)) // _kernels.PAGE_TOKENS)
+        wanted = capacity.pages(context, _kernels.PAGE_TOKENS)
         pages = machine.cache_pages(name, weights.total_bytes, _kernels.page_bytes(*shape), wanted)
         self._cache = _kernels.Cache(*shape, pages)
         self._program = _kernels.Program(self._cpu, self._cache)

@@ -15,6 +15,29 @@ class Span(NamedTuple):
     start: int
     pages: list[int]  # of the whole sequence, in order
     wanted: int  # how many rows at the end need logits
+    adapter: int = 0  # 0 for none
+
+
+class Draw(NamedTuple):
+    """Plain sampling: temperature, top_k, top_p and min_p in that order, then a draw at this fraction of the mass."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the operator asked for. None leaves it to the model and the memory."""
+
+    context: int | None = None
+    sequences: int = 32
+    cache_tokens: int | None = None
+
+    def pages(self, context: int, page_tokens: int) -> int:
+        return -(-(self.cache_tokens or context * max(self.sequences, 8)) // page_tokens)
 
 
 @dataclass(frozen=True)
@@ -27,6 +50,8 @@ class Traits:
     page_tokens: int
     pages: int
     invariant: bool  # a row's logits are the same bits, whatever else is in the step or the cache
+    trims: bool = True  # a sequence can be cut back; a recurrent one cannot, so nothing is reused or guessed
+    draws: bool = False  # its outputs are DrawingOutputs, because its logits are far away
 
 
 class Output(Protocol):
@@ -37,6 +62,11 @@ class Output(Protocol):
 
         Tokens whose bit in `allowed` is clear may get any finite value or minus infinity.
         """
+
+
+class DrawingOutput(Output, Protocol):
+    def draw(self, start: int, draws: Sequence[Draw]) -> list[int]:
+        """A token for each row from `start` on."""
 
 
 class Backend(Protocol):

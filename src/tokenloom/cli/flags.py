@@ -13,13 +13,15 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from tokenloom.engine.settings import Also, Secret
+from tokenloom.engine.settings import Also, EngineSettings, Secret
 from tokenloom.events import SetupError
 from tokenloom.models.folder import read_text
 
 log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=BaseModel)
+_Values = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
+_NOT_INHERITED = ("model", "served_model_name", "lora")
 
 # Flags of llama-server and vLLM for things that are always on here, or have no counterpart.
 _IDLE_SWITCHES = [
@@ -37,11 +39,6 @@ _IDLE_SWITCHES = [
     "--enforce-eager",
 ]
 _IDLE_WITH_VALUE = [
-    "-ngl",
-    "--n-gpu-layers",
-    "--gpu-layers",
-    "-ts",
-    "--tensor-split",
     "-fa",
     "--flash-attn",
     "-b",
@@ -95,7 +92,10 @@ class Sources:
         if positional := given.pop("positional"):
             given["model"] = positional
         config = given.pop("config", None) or os.environ.get("TOKENLOOM_CONFIG")
-        self._values: dict[str, tuple[Any, str]] = self._from_file(Path(config).expanduser()) if config else {}
+        self._values: _Values = {}
+        self._listed: list[_Values] = []
+        if config:
+            self._read_file(Path(config).expanduser())
         for name, info in self._fields.items():
             variable = f"TOKENLOOM_{name.upper()}"
             if name in given:
@@ -107,8 +107,15 @@ class Sources:
         if flagged and isinstance(defaults, dict):
             self._values["defaults"] = (defaults | flagged, source)
 
-    def build(self, kind: type[Settings]) -> Settings:
-        values = {name: value for name, (value, _) in self._values.items() if name in kind.model_fields}
+    def models(self) -> list[EngineSettings]:
+        """The model that is named directly, then those of the config file, which inherit what they do not set."""
+        shared = {name: entry for name, entry in self._values.items() if name not in _NOT_INHERITED}
+        named = [self._values] if "model" in self._values or not self._listed else []
+        return [self.build(EngineSettings, given) for given in (*named, *(shared | own for own in self._listed))]
+
+    def build(self, kind: type[Settings], given: _Values | None = None) -> Settings:
+        given = self._values if given is None else given
+        values = {name: value for name, (value, _) in given.items() if name in kind.model_fields}
         try:
             return kind.model_validate(values)
         except ValidationError as error:
@@ -117,7 +124,7 @@ class Sources:
             if name not in values:
                 raise SetupError("name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct") from None
             shown = "" if Secret() in self._fields[name].metadata else f", not {values[name]!r}"
-            raise SetupError(f"{self._values[name][1]}: {first['msg']}{shown}") from None
+            raise SetupError(f"{given[name][1]}: {first['msg']}{shown}") from None
 
     def _parser(self, command: str) -> argparse.ArgumentParser:
         epilog = "Each flag is also a TOKENLOOM_* variable, and a key in the --config file."
@@ -140,22 +147,30 @@ class Sources:
         parser.add_argument(*_IDLE_WITH_VALUE, action=_Idle, nargs="?", dest="idle", help=unset)
         return parser
 
-    def _from_file(self, path: Path) -> dict[str, tuple[Any, str]]:
+    def _read_file(self, path: Path) -> None:
         try:
-            table: Mapping[str, Any] = tomllib.loads(read_text(path))
+            table = tomllib.loads(read_text(path))
         except tomllib.TOMLDecodeError as error:
             raise SetupError(f"{path} is not valid TOML: {error}") from None
-        values = {}
-        for key, value in table.items():
-            name = key.replace("-", "_")
-            if name not in self._fields:
-                near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, self._fields, 1))
-                raise SetupError(f"{path}: {key} is not a setting{near}")
-            if name in values:
-                raise SetupError(f"{path}: {key} is set twice")
-            is_list = get_origin(self._fields[name].annotation) is list
-            values[name] = ([value] if is_list and isinstance(value, str) else value, f"{path}: {key}")
-        return values
+        listed = table.pop("models", [])
+        if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+            raise SetupError(f"{path}: each model needs a [[models]] table")
+        self._values = _from_table(table, self._fields, str(path))
+        self._listed = [_from_table(entry, EngineSettings.model_fields, f"{path}, [[models]]") for entry in listed]
+
+
+def _from_table(table: Mapping[str, Any], fields: Mapping[str, FieldInfo], source: str) -> _Values:
+    values: _Values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in fields:
+            near = "".join(f"; did you mean {other}?" for other in difflib.get_close_matches(name, fields, 1))
+            raise SetupError(f"{source}: {key} is not a setting{near}")
+        if name in values:
+            raise SetupError(f"{source}: {key} is set twice")
+        is_list = get_origin(fields[name].annotation) is list
+        values[name] = ([value] if is_list and isinstance(value, str) else value, f"{source}: {key}")
+    return values
 
 
 def describe(info: FieldInfo) -> str:

@@ -18,7 +18,7 @@ from tokenloom.api.app import create_app
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli.flags import Sources
 from tokenloom.cli.terminal import progress_bar, set_up_logging
-from tokenloom.engine.model import Model, load_model
+from tokenloom.engine.catalog import Catalog
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import SetupError
 
@@ -29,19 +29,20 @@ _LAST_WORDS_SECONDS = 0.8  # for the step in progress to end, and open requests 
 
 def run(arguments: Sequence[str]) -> int:
     sources = Sources("serve", [EngineSettings, ServerSettings], arguments)
-    engine_settings, settings = sources.build(EngineSettings), sources.build(ServerSettings)
+    settings = sources.build(ServerSettings)
+    catalog = Catalog(sources.models(), settings.max_loaded_models)
     set_up_logging(settings.log_level)
     keys = read_keys(settings)
     listener = _bind(settings.host, settings.port)
-    with progress_bar(f"Loading {engine_settings.model}") as progress:
-        model = load_model(engine_settings, progress)
+    with progress_bar(f"Loading {catalog.names[0]}") as progress:
+        catalog.preload(progress)
     if sources.idle_flags:
         log.info("These flags have no effect on this backend: %s", " ".join(sources.idle_flags))
     host, port = listener.getsockname()[:2]
     if not keys and not ipaddress.ip_address(host).is_loopback:
         log.warning("There is no --api-key, so anyone who can reach %s can use this server", host)
     config = uvicorn.Config(
-        create_app(model, settings, keys),
+        create_app(catalog, settings, keys),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -52,15 +53,15 @@ def run(arguments: Sequence[str]) -> int:
     # wait long for the GIL while another thread prepares a large request.
     gc.freeze()
     sys.setswitchinterval(0.001)
-    log.info("Serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port)
-    _Server(config, model).run([listener])
+    log.info("Serving %s at http://%s:%d", ", ".join(catalog.names), f"[{host}]" if ":" in host else host, port)
+    _Server(config, catalog).run([listener])
     return 1  # it never started; a server that did leaves through `shutdown`
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, model: Model) -> None:
+    def __init__(self, config: uvicorn.Config, catalog: Catalog) -> None:
         super().__init__(config)
-        self._model = model
+        self._catalog = catalog
         self._stop = asyncio.Event()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -68,19 +69,20 @@ class _Server(uvicorn.Server):
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
-        self._model.engine.on_failure = lambda: self.handle_exit(signal.SIGINT, None)
+        self._catalog.on_failure = lambda: self.handle_exit(signal.SIGINT, None)
         await super().serve(sockets)
 
     async def main_loop(self) -> None:
         await self._stop.wait()  # uvicorn's own loop wakes ten times a second
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._model.engine.stop(0)
+        for model in self._catalog.loaded:
+            model.engine.stop(0)
         closing = asyncio.ensure_future(super().shutdown(sockets))
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
         logging.shutdown()
         # A thread may still be inside a step or a large request, and there is nothing to save.
-        os._exit(0 if self._model.engine.failure is None else 1)
+        os._exit(int(self._catalog.has_failed))
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -61,7 +61,11 @@ class Sampler:
             self._heat(pool)
         if options.mirostat:
             return pool, self._mirostat(pool, position)
-        return pool, _kernels.draw(softmax(pool.logits), self._random(position, _TOKEN_DRAW))
+        return pool, _kernels.draw(softmax(pool.logits), self.fraction(position))
+
+    def fraction(self, position: int) -> float:
+        """How far through the probability mass the draw at this position of the answer lands."""
+        return self._random(position, _TOKEN_DRAW)
 
     def _random(self, position: int, draw: int) -> float:
         digest = hashlib.blake2b(f"{self._key} {position} {draw}".encode(), digest_size=8).digest()
@@ -138,7 +142,7 @@ class Sampler:
         else:
             pool.keep(truncation.mirostat_2(pool.logits, cap))
         probabilities = softmax(pool.logits)
-        place = _kernels.draw(probabilities, self._random(position, _TOKEN_DRAW))
+        place = _kernels.draw(probabilities, self.fraction(position))
         caps.append((position, cap - options.mirostat_eta * (-math.log2(probabilities[place]) - options.mirostat_tau)))
         return place
 

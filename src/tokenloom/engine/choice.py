@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from tokenloom.backends.protocol import Draw
 from tokenloom.decoding import logprobs
 from tokenloom.decoding.drafts import Drafter
 from tokenloom.decoding.guide import Guide
@@ -29,6 +30,7 @@ class Choice:
 
     def __init__(self, job: Job, prompt: JobPrompt, index: int, sibling: int, stats: Stats) -> None:
         options = job.options
+        self.adapter = job.adapter
         self._stats = stats
         self.finished = False
         self.rewound = False  # the sequence's tokens have been cut back, so it has to be restarted
@@ -109,6 +111,23 @@ class Choice:
         elif self._guide.room:
             self._draw(index, row)
         self.sequence.wanted_from = position
+        self.settle()
+
+    def plain_draw(self, position: int) -> Draw | None:
+        """How a backend may draw from the row at this position by itself; None if the engine needs the logits."""
+        options = self._job.options
+        if not self._job.is_plain or not self._guide.room:
+            return None
+        top_k, fraction = (
+            min(options.top_k, self._job.rules.vocab_size),
+            self._sampler.fraction(position + 1 - self._start),
+        )
+        return Draw(options.temperature, top_k, options.top_p, options.min_p, fraction)
+
+    def take(self, token_id: int) -> None:
+        """In place of `read`, after a plain draw."""
+        self._guide.accept(token_id)
+        self._add(token_id, forced=False)
         self.settle()
 
     def settle(self) -> None:

@@ -72,7 +72,9 @@ class Intake:
         self._stats = stats
         self._compiler = Compiler(tokenizer, settings.max_grammar_size)
 
-    def prepare(self, inputs: Sequence[Conversation | Raw], options: Options, owner: Hashable = None) -> Prepared:
+    def prepare(
+        self, inputs: Sequence[Conversation | Raw], options: Options, owner: Hashable = None, adapter: int = 0
+    ) -> Prepared:
         self._check_sizes(len(inputs), options)
         encoded = [self._encode(item, options) for item in inputs]
         is_chat = isinstance(inputs[0], Conversation)
@@ -83,7 +85,7 @@ class Intake:
             prompt = JobPrompt(tokens, self._room(len(tokens), options, item.param))
             key = (thinking, prompt.room if options.close_json else 0)
             if key not in jobs:
-                jobs[key] = self._job(options, thinking, prompt.room, owner, ignored)
+                jobs[key] = self._job(options, thinking, prompt.room, (owner, adapter), ignored)
             self._describe(prompt, item, jobs[key])
             choices += [Choice(jobs[key], prompt, len(choices) + n, n, self._stats) for n in range(options.n)]
         return Prepared(choices, list(dict.fromkeys(ignored)))
@@ -179,7 +181,9 @@ class Intake:
             )
             prompt.scores.append(Token(prompt.tokens[0], tokenizer.vocabulary.data[prompt.tokens[0]], None))
 
-    def _job(self, options: Options, thinking: Thinking | None, room: int, owner: Hashable, ignored: list[str]) -> Job:
+    def _job(
+        self, options: Options, thinking: Thinking | None, room: int, caller: tuple[Hashable, int], ignored: list[str]
+    ) -> Job:
         tokenizer = self.tokenizer
         layout = self._layout(options, thinking)
         constraints = self._constraints(options, layout, room, ignored)
@@ -199,8 +203,8 @@ class Intake:
             constraints=constraints,
             make_processors=make_processors,
             prediction=tokenizer.encode_fragment(prediction) if prediction else [],
-            owner=owner,
-            scope=(owner, options.cache_salt),
+            owner=caller[0],
+            adapter=caller[1],
             guessing=self._settings.speculation,
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tokenloom.decoding.guide import Constraints
 from tokenloom.decoding.processors import Processors
@@ -10,6 +11,25 @@ from tokenloom.events import Token
 from tokenloom.options import Options
 from tokenloom.text.parser import Layout
 from tokenloom.text.tokenizer import Tokenizer
+
+# The options that a backend's own sampling honours, and those that have nothing to do with logits.
+_PLAIN = {
+    *(
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "seed",
+        "max_tokens",
+        "n",
+        "stop",
+        "stop_token_ids",
+        "ignore_eos",
+        "echo",
+    ),
+    *("include_stop_str_in_output", "skip_special_tokens", "chat_template_kwargs", "reasoning_effort", "prediction"),
+    *("add_generation_prompt", "continue_final_message", "cache_salt", "priority"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +42,21 @@ class Job:
     make_processors: Callable[[int], Processors]  # for a prompt of this length
     prediction: list[int]
     owner: Hashable
-    scope: Hashable
+    adapter: int
     guessing: bool
+
+    @property
+    def scope(self) -> Hashable:
+        return self.owner, self.adapter, self.options.cache_salt
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether its tokens can be drawn without the engine seeing any logits."""
+        options, neutral = self.options, Options()
+        is_free = self.constraints.grammar is None and self.constraints.thinking_budget is None
+        return is_free and all(
+            getattr(options, name) == getattr(neutral, name) for name in Options.model_fields.keys() - _PLAIN
+        )
 
     @property
     def prompt_alternatives(self) -> int | None:

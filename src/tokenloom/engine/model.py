@@ -3,11 +3,10 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenloom.backends.native import Capacity, NativeBackend
 from tokenloom.backends.protocol import Backend
 from tokenloom.decoding.processors import load_processors
 from tokenloom.engine.intake import Intake
@@ -15,16 +14,16 @@ from tokenloom.engine.loop import Engine
 from tokenloom.engine.pace import Pace
 from tokenloom.engine.pages import Pages
 from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.selection import open_backend
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import RequestError, SetupError
-from tokenloom.models.architectures import describe
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.folder import read_text
-from tokenloom.models.locate import open_checkpoint
+from tokenloom.models.locate import locate_adapter, open_checkpoint
+from tokenloom.models.lora import read_adapter
 from tokenloom.options import Body, Options, read_options
 from tokenloom.text.chat import Chat
 from tokenloom.text.template import Template
-from tokenloom.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -46,45 +45,45 @@ class Model:
     engine: Engine
     intake: Intake
     defaults: Mapping[str, Any]  # options, by their own names
+    adapters: tuple[str, ...] = ()
+    adapter: int = 0  # which of them this is, from 1
+
+    def variant(self, name: str) -> "Model":
+        """Itself, or itself under one of its adapters."""
+        return replace(self, name=name, adapter=self.adapters.index(name) + 1) if name in self.adapters else self
 
 
 def load_model(settings: EngineSettings, progress: Callable[[float], None] = lambda share: None) -> Model:
     """Whatever is cheap to check is checked before the weights are read."""
     processors = load_processors(settings.logits_processor)
     defaults = _options_in(settings.defaults, "--defaults")
-    checkpoint = open_checkpoint(settings.model)
+    checkpoint = replace(open_checkpoint(settings.model), wanted_context=settings.max_model_len)
     generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
     defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | defaults
     templates = _templates(settings, checkpoint)
-    capacity = Capacity(settings.max_model_len, settings.max_num_seqs, settings.kv_cache_tokens)
-    backend = NativeBackend(
-        checkpoint.name,
-        describe(checkpoint),
-        capacity,
-        settings.quantization or "q8_0",
-        settings.threads,
-        settings.kernels,
-        progress,
-    )
+    adapters = [read_adapter(name, locate_adapter(path)) for name, path in settings.adapters.items()]
+    backend, tokenizer = open_backend(checkpoint, adapters, settings, progress)
     traits = backend.traits
-    log.info("Loaded %s: %s", checkpoint.name, traits.description)
+    if not traits.trims:
+        log.info("This model is recurrent, so prefixes are not reused and nothing is guessed")
+        settings = settings.model_copy(update={"speculation": False})
     if traits.context < (
         asked := settings.max_model_len or checkpoint.count("max_position_embeddings", traits.context)
     ):
         log.warning(
             "The context is lowered from %d to %d tokens, which the model and the memory allow", asked, traits.context
         )
-    tokenizer = Tokenizer(checkpoint.tokenizer_json, traits.vocab_size, checkpoint.named_tokens, checkpoint.end_tokens)
     chat = Chat(templates, tokenizer, settings.tool_call_parser, settings.reasoning_parser) if templates else None
     engine = start_engine(backend, settings)
     intake = Intake(tokenizer, chat, traits.context, settings, processors, Options(**defaults), engine.stats)
-    return Model(settings.served_model_name or settings.model, engine, intake, defaults)
+    return Model(settings.name, engine, intake, defaults, tuple(settings.adapters))
 
 
 def start_engine(backend: Backend, settings: EngineSettings) -> Engine:
     traits, kept = backend.traits, settings.prefix_cache_tokens
-    kept = max(_USUAL_PREFIX_CACHE, traits.context) if kept is None else kept
-    pages = Pages(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens))
+    if kept is None:  # where pages are whole sequences, their memory is taken anyway
+        kept = max(_USUAL_PREFIX_CACHE, traits.context * (traits.pages if traits.page_tokens >= traits.context else 1))
+    pages = Pages(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens), traits.trims)
     return Engine(backend, Scheduler(pages, settings.max_num_seqs), Pace(), settings.max_queue)
 
 

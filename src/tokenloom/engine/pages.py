@@ -38,7 +38,8 @@ def common_length(first: list[int], second: list[int]) -> int:
 class Pages:
     """Pages that nobody uses stay in the tree until they are needed, or until more than `idle_limit` are idle."""
 
-    def __init__(self, count: int, page_tokens: int, idle_limit: int) -> None:
+    def __init__(self, count: int, page_tokens: int, idle_limit: int, reuses: bool = True) -> None:
+        self.reuses = reuses
         self.count = count
         self.page_tokens = page_tokens
         self._idle_limit = idle_limit
@@ -81,7 +82,7 @@ class Pages:
     def publish(self, scope: Hashable, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
         """Records that positions [start, stop) now hold their tokens. A full page gives way to an equal one."""
         size = self.page_tokens
-        for index in range(start // size, self.needed(stop)):
+        for index in range(start // size, self.needed(stop) if self.reuses else 0):
             page, held = pages[index], tokens[index * size : min(stop, (index + 1) * size)]
             if page.tokens == held:
                 continue

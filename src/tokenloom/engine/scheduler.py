@@ -104,7 +104,7 @@ class Scheduler:
             sequence = queues[key].pop()
             if not queues[key]:
                 del queues[key]
-            if self._awaits_prefix(sequence):
+            if self.pages.reuses and self._awaits_prefix(sequence):
                 continue
             while len(self.running) >= self._max_running or not self._start(sequence, plan):
                 victim = self._victim(sequence, settled)

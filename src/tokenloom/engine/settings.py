@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from tokenloom.events import SetupError
+
 
 class Also:
     """Other flags for a setting."""
@@ -31,26 +33,36 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     model: Annotated[str, Also("-m", "-hf", "--hf-repo")] = Field(min_length=1)
-    """A Hugging Face id or a folder."""
+    """A Hugging Face id, a folder, a .gguf file or repo:QUANT."""
     served_model_name: Annotated[str | None, Also("--alias", "-a")] = None
     """The name that clients see. Default: the model's id."""
-    backend: Literal["auto", "native"] = "auto"
+    backend: Literal["auto", "native", "torch", "llamacpp"] = "auto"
     """What runs the model."""
     quantization: Annotated[Literal["q8_0", "q4_0", "none"] | None, _LOWER_CASE] = None
-    """The format that weights are turned into as they load. Default: q8_0."""
-    threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(None, ge=1, le=1024)
+    """The format that weights are turned into as they load. Default: q8_0; a GGUF file as it is."""
+    threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""
     kernels: str | None = None
     """The instruction set: avx512-vnni, avx512, avx2, neon or portable. Default: the best that is known to work."""
-    max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(None, ge=2)
+    device: str | None = None
+    """For the torch backend: cuda, cuda:1, mps or cpu. Default: the best there is."""
+    n_gpu_layers: Annotated[
+        int | None, BeforeValidator(lambda v: -1 if v in ("all", "auto") else v), Also("-ngl", "--gpu-layers")
+    ] = Field(default=None, ge=-1, le=10**6)
+    """For the llamacpp backend: layers on the GPU. Default: all."""
+    tensor_split: Annotated[list[float], Also("-ts")] = Field(default_factory=list)
+    """For the llamacpp backend: each GPU's share."""
+    lora: Annotated[list[str], Also("--lora-modules")] = Field(default_factory=list)
+    """NAME=PATH of a LoRA adapter in PEFT's format, which a request picks by its `model`. Repeatable."""
+    max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(default=None, ge=2)
     """Tokens in a request's prompt and answer together. Default: the model's, as far as memory allows."""
     max_num_seqs: Annotated[int, BeforeValidator(lambda v: _automatic(v) or 32), Also("--parallel", "-np")] = Field(
-        32, ge=1
+        default=32, ge=1
     )
     """Sequences that run at once; the rest wait."""
-    kv_cache_tokens: int | None = Field(None, ge=32)
+    kv_cache_tokens: int | None = Field(default=None, ge=32)
     """The size of the KV cache, which takes memory only as it is used. Default: enough for every sequence."""
-    prefix_cache_tokens: int | None = Field(None, ge=0)
+    prefix_cache_tokens: int | None = Field(default=None, ge=0)
     """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
     speculation: bool = True
     """Guess the next tokens from the prompt and the answer so far. It never changes an answer."""
@@ -72,23 +84,35 @@ class EngineSettings(BaseModel):
     defaults: Annotated[dict[str, Any], Also("--override-generation-config")] = Field(default_factory=dict)
     """Request fields, as JSON, that hold unless a request sets them."""
 
-    max_choices: int = Field(1024, ge=1)
+    max_choices: int = Field(default=1024, ge=1)
     """Limit on n times the number of prompts."""
-    max_messages: int = Field(20_000, ge=1)
+    max_messages: int = Field(default=20_000, ge=1)
     """Limit on the messages in a request."""
-    max_tools: int = Field(1024, ge=0)
+    max_tools: int = Field(default=1024, ge=0)
     """Limit on the tools in a request."""
-    max_stops: int = Field(1024, ge=0)
+    max_stops: int = Field(default=1024, ge=0)
     """Limit on the stop strings, and on the banned strings, in a request."""
-    max_biases: int = Field(300_000, ge=0)
+    max_biases: int = Field(default=300_000, ge=0)
     """Limit on the entries of logit_bias."""
-    max_logprobs: int = Field(100, ge=0)
+    max_logprobs: int = Field(default=100, ge=0)
     """Limit on the alternatives for each token."""
-    max_grammar_size: int = Field(2_000_000, ge=1)
+    max_grammar_size: int = Field(default=2_000_000, ge=1)
     """Limit on the characters in a request's schemas and grammars."""
-    max_template_seconds: float = Field(10.0, gt=0)
+    max_template_seconds: float = Field(default=10.0, gt=0)
     """Limit on the time that the chat template may take."""
-    max_template_output: int = Field(1 << 26, ge=1)
+    max_template_output: int = Field(default=1 << 26, ge=1)
     """Limit on the characters that the chat template may write."""
-    max_queue: int = Field(4096, ge=1)
+    max_queue: int = Field(default=4096, ge=1)
     """Limit on the sequences that wait; past it a request gets a 429."""
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each adapter's path, by its name."""
+        pairs = [spec.partition("=")[::2] for spec in self.lora]
+        if not all(name and path for name, path in pairs) or len({self.name, *dict(pairs)}) <= len(pairs):
+            raise SetupError("--lora takes NAME=PATH, and each name must be new")
+        return dict(pairs)

@@ -1,12 +1,14 @@
 """One step: a plan goes through the backend, and its rows of logits go to their choices."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from tokenloom.backends.protocol import Backend, Span
-from tokenloom.decoding.rows import Mask
+from tokenloom.backends.protocol import Backend, DrawingOutput, Span
+from tokenloom.decoding.rows import Mask, Row
 from tokenloom.engine.choice import Choice
 from tokenloom.engine.pages import common_length
 from tokenloom.engine.scheduler import Plan, Scheduler
@@ -33,7 +35,9 @@ class Step:
             stop = start + plan.shares[sequence]
             guesses = sequence.guesses[: max(stop - known, 0)]
             pages = [page.id for page in sequence.pages]
-            span = Span(sequence.tokens[start:stop] + guesses, start, pages, max(stop - sequence.wanted_from, 0))
+            span = Span(
+                sequence.tokens[start:stop] + guesses, start, pages, max(stop - sequence.wanted_from, 0), choice.adapter
+            )
             self._shares[choice] = _Share(span, known)
             choice.note_step(guesses)
 
@@ -52,12 +56,19 @@ class Step:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[first : first + _ROWS_AT_ONCE]
             started = time.perf_counter()
-            logits = output.logits(first, first + len(part), allowed)
+            draws = [
+                choice.plain_draw(share.span.start + place) for choice, share, place in part if backend.traits.draws
+            ]
+            results: Iterable[int | Row]
+            if draws and all(draws):
+                results = cast(DrawingOutput, output).draw(first, list(filter(None, draws)))
+            else:
+                results = output.logits(first, first + len(part), allowed)
             self.backend_seconds += time.perf_counter() - started
-            for row, (choice, share, place) in zip(logits, part, strict=True):
+            for result, (choice, share, place) in zip(results, part, strict=True):
                 if _is_needed(choice, share, place):
                     try:
-                        choice.read(row)
+                        choice.take(result) if isinstance(result, int) else choice.read(result)
                     except Exception as error:
                         share.error = error
 

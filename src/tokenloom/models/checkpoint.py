@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.events import SetupError
+from tokenloom.events import SetupError, UnsupportedError
 
-FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+FLOATS = ("F32", "F16", "BF16")
+_NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' other types, by how their names begin
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,16 +23,38 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[np.uint8]]
+    first_row: int = 0  # if it is cut from a larger tensor of that name
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def rows(self, start: int, count: int) -> "Tensor":
+        def read() -> NDArray[np.uint8]:
+            return self.read().reshape(self.shape[0], -1)[start : start + count].ravel()
+
+        return Tensor(self.name, self.dtype, (count, *self.shape[1:]), read, self.first_row + start)
+
+    def layer(self, index: int) -> "Tensor":
+        """One matrix of a stack."""
+        return Tensor(self.name, self.dtype, self.shape[1:], self.rows(index, 1).read)
+
     def floats(self) -> NDArray[np.float32]:
         data = np.array(self.read())
+        if self.dtype not in FLOATS:
+            import gguf
+
+            values = gguf.dequantize(
+                data.reshape(self.size // self.shape[-1], -1), gguf.GGMLQuantizationType[self.dtype]
+            )
+            return np.ascontiguousarray(values, np.float32).reshape(self.shape)
         if self.dtype == "BF16":
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
         return data.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32).reshape(self.shape)
+
+
+def in_memory(name: str, values: NDArray[np.float32]) -> Tensor:
+    return Tensor(name, "F32", values.shape, lambda: np.ascontiguousarray(values, np.float32).view(np.uint8).ravel())
 
 
 def mapped(path: Path, offset: int, size: int) -> Callable[[], NDArray[np.uint8]]:
@@ -51,6 +74,12 @@ class Checkpoint:
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like
     end_tokens: tuple[int, ...] = ()
     generation: Mapping[str, Any] = field(default_factory=dict)
+    is_gguf: bool = False
+    foreign_tokenizer: str = ""  # the kind of tokenizer, if it is one that only libllama can run
+    wanted_context: int | None = None  # some models rotate differently when a long context is asked for
+
+    def with_config(self, defaults: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> "Checkpoint":
+        return replace(self, config={**defaults, **self.config, **(overrides or {})})
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)
@@ -58,7 +87,7 @@ class Checkpoint:
             raise SetupError(f"{self.name} is incomplete: it has no tensor {name}")
         if tensor.shape != shape:
             raise SetupError(f"{self.name} does not match its config: {name} is {tensor.shape}, not {shape}")
-        if tensor.dtype not in FLOAT_BYTES:
+        if tensor.dtype.startswith(_NUMBERS) and not tensor.dtype.startswith("IQ"):
             raise SetupError(f"{self.name} holds {tensor.dtype} weights, which are not supported; use bf16, f16 or f32")
         return tensor
 
@@ -79,4 +108,4 @@ class Checkpoint:
     def require(self, key: str, *supported: object) -> None:
         """Refuses a setting that would change the model's arithmetic in a way that we do not implement."""
         if (value := self.config.get(key)) is not None and value not in supported:
-            raise SetupError(f"{self.name}: the config's {key}={value!r} is not supported")
+            raise UnsupportedError(f"{self.name}: the config's {key}={value!r} is not supported")

@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.events import SetupError
 from tokenloom.models.checkpoint import Checkpoint, Tensor, mapped
 
+_INSTEAD = "use the original safetensors model, or a GGUF file of it"
+
 
 def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or, with a byte-order mark, UTF-16; any line ending."""
@@ -45,13 +47,19 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SetupError(f"{name} is not a model: it has no config.json")
     config = read_json(folder / "config.json")
-    if method := config.get("quantization_config"):
-        method = method.get("quant_method", "an unknown method") if isinstance(method, dict) else method
-        raise SetupError(f"{name} is quantized with {method}, which is not supported; use the original model")
+    stated = config.get("quantization_config") or {}
+    method = str(stated.get("quant_method", "an unknown method") if isinstance(stated, dict) else stated)
+    if stated and not method.startswith("exl"):
+        raise SetupError(f"{name} is quantized with {method}, which is not supported; {_INSTEAD}")
+    if stated:
+        raise SetupError(f"{name} is an {method.upper()} model for ExLlama, which is not supported; {_INSTEAD}")
     files = _weight_files(folder)
     if not files:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
+    for method, ending in (("EXL2", ".q_weight"), ("EXL3", ".trellis")):
+        if any(key.endswith(ending) for key in tensors):
+            raise SetupError(f"{name} is an {method} model for ExLlama, which is not supported; {_INSTEAD}")
     if not (folder / "tokenizer.json").exists():
         raise SetupError(f"{name} has no tokenizer.json")
     tokenizer = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")

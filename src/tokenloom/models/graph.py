@@ -13,12 +13,13 @@ class Embed:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm."""
+    """RMS norm: of each head, if the weight is as long as one. `offset` is added to the weight."""
 
     out: str
     source: str
     weight: Tensor
     epsilon: float
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Rotate:
 
     target: str
     frequencies: tuple[float, ...]
+    magnitude: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,47 @@ class Attend:
 
 @dataclass(frozen=True)
 class Gate:
-    """silu(gate) * up."""
+    """SiLU, or GELU in its tanh form, of the gate; times up."""
 
     out: str
     gate: str
     up: str
+    gelu: bool = False
+
+
+@dataclass(frozen=True)
+class Add:
+    target: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    target: str
+    factor: float
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The target gains the outputs of each row's best experts, weighted by the softmax of the router's scores."""
+
+    target: str
+    source: str
+    router: Tensor
+    experts: list[tuple[Tensor, Tensor, Tensor]]  # gate, up and down
+    active: int
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class Adapt:
+    """In the rows that use this adapter, the target gains the source times `down` times `up`."""
+
+    target: str
+    source: str
+    down: Tensor
+    up: Tensor
+    adapter: int
 
 
 @dataclass(frozen=True)
@@ -71,7 +109,7 @@ class KeepWanted:
     buffers: tuple[str, ...]
 
 
-Operation = Embed | Norm | Project | AddBias | Rotate | Attend | Gate | KeepWanted
+Operation = Embed | Norm | Project | AddBias | Rotate | Attend | Gate | Add | Scale | Mix | Adapt | KeepWanted
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """From what a user types to files on disk."""
 
+import contextlib
 import logging
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenloom.events import SetupError
@@ -11,7 +13,7 @@ from tokenloom.models.folder import is_complete, read_folder
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -20,45 +22,107 @@ _SMALL_FILES = [
     "chat_template.*",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
 def open_checkpoint(model: str) -> Checkpoint:
-    return read_folder(model, locate(model))
+    path = locate(model)
+    if path.is_dir() and not (path / "config.json").exists() and (files := _gguf_files(_listing(path), None)):
+        path /= files[0]
+    if path.is_dir():
+        return read_folder(model, path)
+    if path.suffix == ".safetensors":
+        return read_folder(model, path.parent)
+    from tokenloom.models.gguf import read_gguf
+
+    return read_gguf(model, path)
 
 
 def locate(model: str) -> Path:
-    """A local path, or the hub cache's copy of a repository, downloaded if it is not there in full."""
-    path = Path(model).expanduser()
+    """A local path, or the hub cache's copy of a repository or one of its GGUF files, downloaded if need be."""
+    path = Path(os.path.expanduser(model))
     if os.path.exists(path):
         return path
-    if not _HUB_ID.fullmatch(model):
+    found = _HUB_ID.fullmatch(model)
+    if found is None or (found[2] is None and model.lower().endswith(".gguf")):
         raise SetupError(f"{model}: no such file or folder")
-    return _cached(model) or _download(model)
+    with _hub_errors(model):
+        return _cached(found[1], found[2]) or _download(found[1], found[2])
 
 
-def _cached(repository: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def locate_adapter(source: str) -> Path:
+    if os.path.exists(path := Path(os.path.expanduser(source))):
+        return path
+    if not _HUB_ID.fullmatch(source):
+        raise SetupError(f"{source}: no such folder")
+    with _hub_errors(source):
+        from huggingface_hub import snapshot_download
 
-    try:
-        config = try_to_load_from_cache(repository, "config.json")
-    except ValueError:
-        raise SetupError(f"{repository}: no such file or folder, and not a valid hub id") from None
-    return Path(config).parent if isinstance(config, str) and is_complete(Path(config).parent) else None
+        return Path(snapshot_download(source, allow_patterns=["adapter_config.json", "adapter_model.safetensors"]))
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _listing(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for pattern in ("*.gguf", "*/*.gguf") for file in folder.glob(pattern)]
+
+
+def _gguf_files(names: Iterable[str], quant: str | None) -> list[str]:
+    """All the parts of one model: the one in this quantization, or else in a usual one, or the only one."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        if name.endswith(".gguf") and "mmproj" not in name.lower():
+            models.setdefault(_PART.sub("", name), []).append(name)
+    for wanted in [quant.removesuffix(".gguf")] if quant else _USUAL_QUANTS:
+        for name, parts in models.items():
+            if re.search(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", name, re.IGNORECASE):
+                return parts
+    return next(iter(models.values())) if quant is None and len(models) == 1 else []
+
+
+def _cached(repository: str, quant: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    home = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    if not (home / "refs/main").exists():
+        return None
+    folder = home / "snapshots" / (home / "refs/main").read_text().strip()
+    if quant is None and is_complete(folder):
+        return folder
+    files = _gguf_files(_listing(folder), quant)
+    return (
+        folder / files[0] if files and len(files) == int(part[1] if (part := _PART.search(files[0])) else 1) else None
+    )
+
+
+def _download(repository: str, quant: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
 
     log.info("Downloading %s", repository)
-    try:
-        snapshot_download(repository, allow_patterns=_SMALL_FILES)
+    names = list_repo_files(repository)
+    if quant is None and not (
+        any(n.endswith(".gguf") for n in names) and not any(n.endswith(".safetensors") for n in names)
+    ):
         return Path(snapshot_download(repository, allow_patterns=_SMALL_FILES + _WEIGHTS))
-    except errors.GatedRepoError:
-        raise SetupError(f"{repository} is gated: accept its terms on the hub, then set HF_TOKEN") from None
-    except errors.RepositoryNotFoundError:
+    if not (files := _gguf_files(names, quant)):
+        offered = ", ".join(sorted({_PART.sub("", name) for name in names if name.endswith(".gguf")})) or "none"
         raise SetupError(
-            f"{repository}: no such folder, and no such model on the hub (set HF_TOKEN if it is private)"
-        ) from None
+            f"{repository} has no GGUF file for {quant or 'a usual quantization'}; it has: {offered[:600]}"
+        )
+    return Path(snapshot_download(repository, allow_patterns=files)) / files[0]
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            raise SetupError(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
+        if isinstance(error, errors.RepositoryNotFoundError):
+            raise SetupError(f"{name}: no such folder or hub model (set HF_TOKEN if it is private)") from None
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise SetupError(f"{repository}: no such folder, and it could not be downloaded: {cause}") from None
+        raise SetupError(f"{name}: no such folder, and it could not be downloaded: {cause}") from None

@@ -1,33 +1,86 @@
 """The frequencies of rotary position embeddings."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenloom.events import SetupError
+from tokenloom.events import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
 
+Floats = NDArray[np.floating[Any]]
 
-def frequencies(model: Checkpoint, head_size: int) -> tuple[float, ...]:
-    stated = model.config.get("rope_scaling") or model.config.get("rope_parameters") or {}
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    magnitude: float
+    context: int  # as far as these frequencies are meant to reach
+
+
+def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> Rope:
+    """`stated` replaces the config's own rope settings."""
+    stated = (
+        (model.config.get("rope_scaling") or model.config.get("rope_parameters") or {}) if stated is None else stated
+    )
     if not isinstance(stated, dict):
         raise SetupError(f"{model.name}: the config's rope settings must be an object")
-    rope = replace(model, config={**model.config, **stated})
-    size = int(head_size * rope.number("partial_rotary_factor", 1.0)) // 2 * 2
+    rope = model.with_config({}, stated)
+    size = int(head_size * min(rope.number("partial_rotary_factor", 1.0), 1.0)) // 2 * 2
     # In float32, as transformers does: at far positions the rounding of a frequency shows in the angle.
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** exponents
-    kind = stated.get("rope_type") or stated.get("type") or "default"
-    factor = rope.number("factor", 1.0)
-    if kind == "linear":
-        plain = plain / factor
-    elif kind == "llama3":
-        # Slow dimensions are stretched and fast ones kept, with a ramp between them.
-        low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
-        turns = rope.count("original_max_position_embeddings") * plain / (2 * math.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
-        plain = plain * (kept + (1 - kept) / factor)
-    elif kind != "default":
-        raise SetupError(f"{model.name}: the config's rope_type={kind!r} is not supported")
-    return tuple(plain.astype(np.float32).tolist())
+    plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    if "rope_freqs.weight" in model.tensors:  # how GGUF files hold Llama 3's scaling
+        plain = plain / model.tensor("rope_freqs.weight", size // 2).floats()
+    kind = str(stated.get("rope_type") or stated.get("type") or "default")
+    if kind not in _KINDS:
+        raise UnsupportedError(f"{model.name}: the config's rope_type={kind!r} is not supported")
+    frequencies, magnitude, context = _KINDS[kind](rope, plain, model.count("max_position_embeddings", 2048))
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
+
+
+def _llama3(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
+    """Slow dimensions are stretched and fast ones kept, with a ramp between them."""
+    low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
+    turns = rope.count("original_max_position_embeddings") * plain / (2 * math.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
+    return plain * (kept + (1 - kept) / rope.number("factor", 1.0)), 1.0, context
+
+
+def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
+    """The same idea, with the ramp laid over the dimensions' indices."""
+    for key in ("mscale", "mscale_all_dim"):
+        rope.require(key)
+    rope.require("truncate", True)
+    original = rope.count("original_max_position_embeddings", context)
+    factor, theta = rope.number("factor", context / original), rope.number("rope_theta", 10000.0)
+    fast, slow = (
+        len(plain) * math.log(original / (2 * math.pi * rope.number(key, turns))) / math.log(theta)
+        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(plain) - 1)
+    stretched = np.clip((np.arange(len(plain), dtype=np.float32) - first) / max(last - first, 1e-3), 0, 1)
+    magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return plain * (1 - stretched + stretched / factor), magnitude, max(context, int(original * factor))
+
+
+def _longrope(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
+    """transformers switches factors as a sequence grows, which would spoil a cache. We choose once."""
+    original = rope.count("original_max_position_embeddings", context)
+    is_long = (rope.wanted_context or 0) > original
+    factors = rope.config.get("long_factor" if is_long else "short_factor")
+    if not isinstance(factors, list) or len(factors) != len(plain):
+        raise SetupError(f"{rope.name}: longrope needs {len(plain)} short and long factors")
+    stretch = max(rope.number("factor", context / original), 1)
+    magnitude = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
+    return plain / np.array(factors, np.float32), magnitude, context if is_long else original
+
+
+_KINDS: dict[str, Callable[[Checkpoint, Floats, int], tuple[Floats, float, int]]] = {
+    "default": lambda rope, plain, context: (plain, 1.0, context),
+    "linear": lambda rope, plain, context: (plain / rope.number("factor", 1.0), 1.0, context),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
+}

@@ -70,11 +70,11 @@ class Options(BaseModel):
     max_tokens: Annotated[
         int | None,
         _as("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "max_new_tokens", "num_predict"),
-    ] = Field(None, ge=0)
+    ] = Field(default=None, ge=0)
     """The most tokens in each choice. Unset: 16 on /v1/completions, elsewhere the rest of the context."""
-    min_tokens: Annotated[int, _as("min_tokens", "min_length")] = Field(0, ge=0)
+    min_tokens: Annotated[int, _as("min_tokens", "min_length")] = Field(default=0, ge=0)
     """End tokens and stops have no effect before this many tokens."""
-    n: Annotated[int, _as("n", "n_cmpl")] = Field(1, ge=1)
+    n: Annotated[int, _as("n", "n_cmpl")] = Field(default=1, ge=1)
     """Choices for each prompt."""
     stop: Annotated[Strings, _as("stop", "stop_sequences", "stopping_strings")] = ()
     """Strings that end the answer."""
@@ -90,48 +90,48 @@ class Options(BaseModel):
     # The draw
     seed: Annotated[int | None, _as("seed", "sampler_seed", unset=(-1,))] = None
     """Makes the answer repeatable."""
-    temperature: float = Field(1.0, ge=0, le=100)
+    temperature: float = Field(default=1.0, ge=0, le=100)
     """Divides the logits. 0 always takes the likeliest token."""
     temperature_last: bool = False
     """Apply the temperature after truncation, not before."""
-    dynatemp_range: float = Field(0.0, ge=0, le=100)
+    dynatemp_range: float = Field(default=0.0, ge=0, le=100)
     """Moves the temperature down or up by as much as this, as the entropy is low or high."""
-    dynatemp_exponent: float = Field(1.0, ge=0, le=100)
+    dynatemp_exponent: float = Field(default=1.0, ge=0, le=100)
     """The power of the relative entropy in that move."""
-    top_n_sigma: Annotated[float, _as("top_n_sigma", "nsigma", unset=(-1,))] = Field(0.0, ge=0, le=1000)
+    top_n_sigma: Annotated[float, _as("top_n_sigma", "nsigma", unset=(-1,))] = Field(default=0.0, ge=0, le=1000)
     """Keep logits within this many standard deviations of the highest. 0 is off."""
-    top_k: Annotated[int, values.NONE_FOR_MINUS_ONE] = Field(0, ge=0)
+    top_k: Annotated[int, values.NONE_FOR_MINUS_ONE] = Field(default=0, ge=0)
     """Keep this many of the likeliest tokens. 0 or -1 is off."""
-    tfs: Annotated[float, _as("tfs", "tfs_z")] = Field(1.0, ge=0, le=1)
+    tfs: Annotated[float, _as("tfs", "tfs_z")] = Field(default=1.0, ge=0, le=1)
     """Tail-free sampling: cut where the sorted probabilities have bent by this share of their total bend."""
-    typical_p: Annotated[float, _as("typical_p", "typical")] = Field(1.0, ge=0, le=1)
+    typical_p: Annotated[float, _as("typical_p", "typical")] = Field(default=1.0, ge=0, le=1)
     """Keep this much probability, from the tokens whose surprise is nearest the entropy."""
-    top_p: float = Field(1.0, ge=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
     """Keep this much probability, from the likeliest token down."""
-    min_p: float = Field(0.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     """Keep tokens at least this likely, relative to the likeliest."""
-    top_a: float = Field(0.0, ge=0, le=100)
+    top_a: float = Field(default=0.0, ge=0, le=100)
     """Keep tokens whose probability is at least this times the square of the highest."""
-    xtc_probability: float = Field(0.0, ge=0, le=1)
+    xtc_probability: float = Field(default=0.0, ge=0, le=1)
     """How often to exclude the top choices: all tokens above `xtc_threshold` but the least likely of them."""
-    xtc_threshold: float = Field(0.1, ge=0, le=1)
+    xtc_threshold: float = Field(default=0.1, ge=0, le=1)
     """The probability that makes a token a top choice."""
-    mirostat: Annotated[int, _as("mirostat", "mirostat_mode")] = Field(0, ge=0, le=2)
+    mirostat: Annotated[int, _as("mirostat", "mirostat_mode")] = Field(default=0, ge=0, le=2)
     """Mirostat's version, which truncates last so as to hold the surprise near a target. 0 is off."""
-    mirostat_tau: float = Field(5.0, ge=0, le=100)
+    mirostat_tau: float = Field(default=5.0, ge=0, le=100)
     """That target, in bits."""
-    mirostat_eta: float = Field(0.1, ge=0, le=100)
+    mirostat_eta: float = Field(default=0.1, ge=0, le=100)
     """How fast mirostat corrects."""
 
     # Pushing tokens up and down
     logit_bias: Annotated[tuple[tuple[int | str, float | None], ...], values.BIASES] = ()
     """Added to the logits: an object or a list of pairs, by token id or by text. `false` bans."""
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     """Taken from each token that the answer already has."""
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     """Taken from a token for each time that the answer has it."""
     repetition_penalty: Annotated[float, _as("repetition_penalty", "repeat_penalty", "rep_pen")] = Field(
-        1.0, ge=0.01, le=100
+        default=1.0, ge=0.01, le=100
     )
     """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the answer."""
     repeat_last_n: Annotated[
@@ -144,17 +144,17 @@ class Options(BaseModel):
             "rep_pen_range",
             unset=(-1,),
         ),
-    ] = Field(None, ge=0)
+    ] = Field(default=None, ge=0)
     """Those three penalties look back only this many tokens."""
-    dry_multiplier: float = Field(0.0, ge=0, le=100)
+    dry_multiplier: float = Field(default=0.0, ge=0, le=100)
     """DRY's penalty on a token that would extend a repeated run. 0 is off."""
-    dry_base: float = Field(1.75, ge=1, le=100)
+    dry_base: float = Field(default=1.75, ge=1, le=100)
     """Multiplies that penalty for each further token of the run."""
-    dry_allowed_length: int = Field(2, ge=1)
+    dry_allowed_length: int = Field(default=2, ge=1)
     """The shortest run that DRY penalizes extending."""
-    dry_penalty_last_n: Annotated[int | None, _as("dry_penalty_last_n", "dry_range", unset=(-1,))] = Field(None, ge=0)
+    dry_penalty_last_n: Annotated[int | None, _as("dry_penalty_last_n", "dry_range", unset=(-1,))] = Field(default=None, ge=0)
     """DRY looks back only this many tokens."""
-    dry_sequence_breakers: Annotated[Strings, values.JSON_TEXT] = Field(("\n", ":", '"', "*"), max_length=64)
+    dry_sequence_breakers: Annotated[Strings, values.JSON_TEXT] = Field(default=("\n", ":", '"', "*"), max_length=64)
     """A run never reaches across a token that holds one of these."""
     allowed_token_ids: Annotated[TokenIds, _as("allowed_token_ids", "allowed_tokens")] = ()
     """Only these tokens may be drawn."""
@@ -162,15 +162,15 @@ class Options(BaseModel):
     """These tokens are never drawn."""
     banned_strings: Annotated[Strings, _as("banned_strings", "bad_words")] = ()
     """These strings never appear, under any tokenization. Case matters."""
-    logits_processors: Annotated[tuple[InstanceOf[ProcessorCall], ...], _ELSEWHERE] = Field((), max_length=32)
+    logits_processors: Annotated[tuple[InstanceOf[ProcessorCall], ...], _ELSEWHERE] = Field(default=(), max_length=32)
     """Processors that the operator loaded: `[{"name": ..., "args": {...}}]`."""
 
     # Logprobs
-    logprobs: Annotated[int | None, _ELSEWHERE] = Field(None, ge=0)
+    logprobs: Annotated[int | None, _ELSEWHERE] = Field(default=None, ge=0)
     """Report each token's logprob. In chat `true`, with `top_logprobs` alternatives; on completions their number."""
     logprobs_mode: Annotated[Literal["raw", "processed"], values.LOGPROBS_MODE] = "raw"
     """`raw` is the model's own distribution; `processed` is the one that was drawn from."""
-    prompt_logprobs: int | None = Field(None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0)
     """Score the prompt too, with this many alternatives."""
     echo: bool = False
     """On completions: put the prompt, and with `logprobs` its scores, before the answer."""
@@ -192,7 +192,7 @@ class Options(BaseModel):
     """Given to the template. If the template has no use for it, it sets the thinking budget."""
     thinking_token_budget: Annotated[
         int | None, _as("thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens", unset=(-1,))
-    ] = Field(None, ge=0)
+    ] = Field(default=None, ge=0)
     """Reasoning is closed after this many tokens."""
     chat_template_kwargs: Annotated[dict[str, Any], _as("chat_template_kwargs", "template_vars")] = Field(
         default_factory=dict
@@ -208,5 +208,5 @@ class Options(BaseModel):
     """Text that the answer is expected to repeat; it is checked many tokens at a time."""
     cache_salt: str | None = None
     """Share cached prompts only with requests that have the same salt."""
-    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     """Lower runs first."""

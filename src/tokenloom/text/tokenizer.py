@@ -113,6 +113,9 @@ class Tokenizer:
     def unshield(self, text: str) -> str:
         return text.replace(self._shield, "")
 
+    def apart_at_shields(self, text: str) -> list[str]:
+        return text.split(self._shield)
+
     def encode_shielded(self, text: str) -> list[int]:
         """A rendered chat prompt. The template's own control tokens count; shielded ones are spelled out."""
         if self._shield not in text:

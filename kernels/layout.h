@@ -1,0 +1,51 @@
+// How quantized weights are laid out in a panel. Each format holds exactly the values of GGUF's of that name.
+//
+// A panel is a run of blocks. Each has a line of scales, then the codes of two halves of kLanes outputs.
+// Within a half, a line is [output][4 bytes] and serves one group of 4 inputs with 8-bit codes. Narrower
+// codes start with their low 4 bits, two groups to a line; any higher bits follow, group by group from bit 0
+// up.
+//
+// A weight is scale * (code - kZero) - minimum. In the plain formats the line of scales is kPanel f16 values.
+// In the K formats it is two rows of kPanel bytes, which multiply two rows of f16 factors that come before
+// every kRunBlocks blocks: a scale and a minimum, or in Q6_K (plus 128) the scales of 16 inputs each.
+#pragma once
+
+#include "loops.h"
+
+namespace tokenloom {
+
+constexpr int kLine = 64;  // bytes in a cache line
+constexpr int kRunBlocks = 8;
+
+template <Format F>
+struct Layout {
+  static constexpr Format kFormat = F;
+  static constexpr int kBits = F == Format::kQ8_0                         ? 8
+                               : F == Format::kQ6_K                       ? 6
+                               : F == Format::kQ5_0 || F == Format::kQ5_K ? 5
+                                                                          : 4;
+  static constexpr bool kHasMinimum = F == Format::kQ4_K || F == Format::kQ5_K;
+  static constexpr int kParts = F == Format::kQ6_K ? 2 : 1;  // stretches of a block that have their own scale
+  static constexpr int kZero = kHasMinimum ? 0 : 1 << (kBits - 1);
+  static constexpr int kFactorBytes = kHasMinimum || kParts > 1 ? 2 * kLine : 0;
+  static constexpr int kHalfBytes = kLine * kBits;
+  static constexpr int kBlockBytes = kLine + 2 * kHalfBytes;
+};
+
+namespace {
+
+// Calls `body(Layout<format>)`, for a quantized format.
+template <class Body>
+auto with_layout(Format format, const Body& body) {
+  if (format == Format::kQ4_0) return body(Layout<Format::kQ4_0>{});
+  if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});
+  if (format == Format::kQ4_K) return body(Layout<Format::kQ4_K>{});
+  if (format == Format::kQ5_K) return body(Layout<Format::kQ5_K>{});
+  if (format == Format::kQ6_K) return body(Layout<Format::kQ6_K>{});
+  return body(Layout<Format::kQ8_0>{});
+}
+
+[[maybe_unused]] constexpr bool is_quantized(Format format) { return format >= Format::kQ8_0; }
+
+}  // namespace
+}  // namespace tokenloom

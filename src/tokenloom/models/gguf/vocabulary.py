@@ -1,0 +1,130 @@
+"""A tokenizer.json made from a GGUF file's metadata, which tokenizes as libllama does."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom.events import SetupError
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SPACES, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+def _words(digits: str) -> str:
+    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+# How byte-level BPE splits its text first, by the name that a file gives it.
+_SPLITS = {
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), (_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2)),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3", "dbrx", "smaug-bpe"), (_words("{1,3}"),)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_words(""),)),
+    "tekken": (_TEKKEN,),
+}
+_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")  # and these start with a BOS
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+class GgufVocabulary:
+    def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
+        self._name = name
+        self._is_phi3 = metadata.get("general.architecture") == "phi3"
+        self._own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+        self._tokens: list[str] = self._list("tokens", str)
+        if not self._tokens:
+            raise SetupError(f"{name} has no tokenizer in it")
+        self._kind, self._split = str(self._own.get("model")), str(self._own.get("pre"))
+        is_ours = self._kind == "llama" or (self._kind == "gpt2" and self._split in _SPLITS)
+        self.foreign_kind = "" if is_ours else f"{self._kind}/{self._split}"
+
+    def named_tokens(self) -> dict[str, str]:
+        return {ours: self._tokens[token] for ours, theirs in _NAMED.items() if (token := self._id(theirs)) is not None}
+
+    def end_tokens(self) -> tuple[int, ...]:
+        ends = [token for name in ("eos", "eot", "eom") if (token := self._id(name)) is not None]
+        others = ["<|endoftext|>", *(["<|end|>"] if self._is_phi3 else [])]
+        return (*ends, *(self._tokens.index(text) for text in others if text in self._tokens))
+
+    def tokenizer_json(self) -> str:
+        vocab: dict[str, int] = {}
+        for token, text in enumerate(self._tokens):
+            vocab[text if text and text not in vocab else f"[unused {token}]"] = token
+        spec = self._sentencepiece(vocab) if self._kind == "llama" else self._byte_level(vocab)
+        types = self._list("token_type", int)
+        spec["added_tokens"] = [
+            {
+                "id": token,
+                "content": text,
+                "special": types[token] != _USER_DEFINED,
+                "rstrip": self._is_phi3 and self._kind == "llama" and text not in ("<unk>", "<s>", "<|endoftext|>"),
+                **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
+            }
+            for text, token in vocab.items()
+            if token < len(types) and types[token] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+        bos = self._id("bos")
+        if bos is not None and self._own.get(
+            "add_bos_token", self._kind == "llama" or self._split in _WHOLE_WORDS_FIRST
+        ):
+            single = [{"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+            special = {"bos": {"id": "bos", "ids": [bos], "tokens": [self._tokens[bos]]}}
+            spec["post_processor"] = {
+                "type": "TemplateProcessing",
+                "single": single,
+                "pair": single,
+                "special_tokens": special,
+            }
+        return json.dumps({"version": "1.0", **spec})
+
+    def _byte_level(self, vocab: dict[str, int]) -> dict[str, Any]:
+        pairs = (
+            [m[: (cut := m.find(" ", 1))], m[cut + 1 :]]
+            for m in ([] if self.foreign_kind else self._list("merges", str))
+        )
+        merges = [pair for pair in pairs if pair[0] in vocab and pair[1] in vocab and pair[0] + pair[1] in vocab]
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in _SPLITS.get(self._split, ())
+        ]
+        return {
+            "model": {
+                "type": "BPE",
+                "vocab": vocab,
+                "merges": merges,
+                "ignore_merges": self._split in _WHOLE_WORDS_FIRST,
+            },
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+            "decoder": _BYTE_LEVEL,
+        }
+
+    def _sentencepiece(self, vocab: dict[str, int]) -> dict[str, Any]:
+        """SentencePiece joins the neighbours that make the best-scoring piece: BPE, with merges in that order."""
+        scores = self._list("scores", float)
+        ranked = sorted(vocab, key=lambda text: -scores[vocab[text]] if vocab[text] < len(scores) else 0)
+        merges = [
+            [text[:cut], text[cut:]]
+            for text in ranked
+            for cut in range(len(text) - 1, 0, -1)
+            if text[:cut] in vocab and text[cut:] in vocab
+        ]
+        prefix = [{"type": "Prepend", "prepend": "▁"}] if self._own.get("add_space_prefix", True) else []
+        spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        return {
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True},
+            "normalizer": {"type": "Sequence", "normalizers": [*prefix, spaces]},
+        }
+
+    def _list(self, key: str, kind: type) -> list[Any]:
+        values = self._own.get(key, [])
+        if not isinstance(values, list) or (values and type(values[0]) is not kind):
+            raise SetupError(f"{self._name} is corrupt: tokenizer.ggml.{key} has the wrong type")
+        return values
+
+    def _id(self, name: str) -> int | None:
+        token = self._own.get(f"{name}_token_id")
+        return token if type(token) is int and 0 <= token < len(self._tokens) else None

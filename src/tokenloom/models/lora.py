@@ -1,0 +1,67 @@
+"""LoRA adapters in PEFT's format, woven into a graph."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenloom.events import SetupError
+from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
+from tokenloom.models.folder import read_json, read_safetensors
+from tokenloom.models.graph import Adapt, Graph, Operation, Project
+
+_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = self.config.get("alpha_pattern") or {}
+        matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return float(next(matching, self.config.get("lora_alpha", 8))) / (
+            math.sqrt(rank) if self.config.get("use_rslora") else rank
+        )
+
+
+def read_adapter(name: str, folder: Path) -> Adapter:
+    config = read_json(folder / "adapter_config.json", required=True)
+    if config.get("peft_type") != "LORA":
+        raise SetupError(f"the adapter {name} is of type {config.get('peft_type')}; only LORA is supported")
+    for key in _VARIANTS:
+        if config.get(key):
+            raise SetupError(f"the adapter {name} sets {key}, which is not supported")
+    tensors = read_safetensors(folder / "adapter_model.safetensors")
+    return Adapter(name, config, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()})
+
+
+def with_adapter(graph: Graph, adapter: Adapter, number: int) -> Graph:
+    operations: list[Operation] = []
+    unused = set(adapter.tensors)
+    for operation in graph.operations:
+        operations.append(operation)
+        for target, matrix in operation.targets.items() if isinstance(operation, Project) else ():
+            module = matrix.name.removesuffix(".weight")
+            names = [f"{module}.lora_{side}.weight" for side in "AB"]
+            if isinstance(operation, Project) and all(name in adapter.tensors for name in names):
+                unused -= set(names)
+                down, up = _fitted(adapter, module, matrix, *(adapter.tensors[name] for name in names))
+                operations.append(Adapt(target, operation.source, down, up, number))
+    if unused or not adapter.tensors:
+        raise SetupError(
+            f"the adapter {adapter.name} changes {min(unused, default='nothing')}, which cannot be adapted here"
+        )
+    return replace(graph, operations=operations)
+
+
+def _fitted(adapter: Adapter, module: str, matrix: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    rank, (outputs, inputs) = down.shape[0], matrix.shape
+    is_part = module.endswith(("qkv_proj", "gate_up_proj"))
+    rows_fit = up.shape[0] >= matrix.first_row + outputs if is_part else up.shape[0] == outputs
+    if down.shape[1:] != (inputs,) or up.shape[1:] != (rank,) or not rows_fit or {down.dtype, up.dtype} - set(FLOATS):
+        raise SetupError(f"the adapter {adapter.name} was not made for this model: {module} does not fit")
+    return down, in_memory(up.name, up.rows(matrix.first_row, outputs).floats() * adapter.scale(module, rank))

@@ -1,0 +1,214 @@
+"""GGUF files: finding them, their tokenizers, damage, and libllama as a second opinion."""
+
+import json
+import logging
+import struct
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import models
+from support.client import CHAT, TEXT, force, together
+from support.gguf_files import write_gguf
+from support.server import serving
+from tokenloom.backends.protocol import Capacity
+from tokenloom.cli import main
+from tokenloom.events import SetupError
+from tokenloom.models.gguf.vocabulary import GgufVocabulary
+from tokenloom.models.locate import locate
+from tokenloom.text.tokenizer import Tokenizer
+
+TOKENS = np.random.default_rng(0).integers(0, 300, 100).tolist()
+TEXTS = [models.PROSE[:3000], "It's  3.14159 —\tnaïve 你好 🦊🦊\n\n  x=1;   <|im_end|> I'LL ²³ ١٢\r\n "]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    models.save_tiny(folder, hidden_size=96, intermediate_size=128)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_gguf(locate(models.SMALL), tmp_path_factory.mktemp("small") / "small.gguf", "Q8_0")
+
+
+def tokenizer_of(path):
+    model = models.checkpoint(path)
+    return Tokenizer(model.tokenizer_json, model.count("vocab_size"), model.named_tokens, model.end_tokens)
+
+
+def test_a_real_file_tokenizes_and_answers(small, tokenizer):
+    assert [tokenizer_of(small).encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
+    with serving(small) as client:
+        assert (
+            "Paris"
+            in client.one(
+                CHAT, messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=9
+            ).text
+        )
+        assert "native backend, weights as stored" in client.log.read_text()
+
+
+def test_sentencepiece_merges_by_score():
+    pieces = {"<unk>": 0, "<s>": 0, "<0xC3>": 0, "<0xA9>": 0, "▁": -9, "a": -9, "b": -9, "▁a": -3, "ab": -1, "▁ab": -5}
+    metadata = {
+        "model": "llama",
+        "tokens": list(pieces),
+        "scores": list(map(float, pieces.values())),
+        "bos_token_id": 1,
+    }
+    spec = GgufVocabulary("model", metadata | {"token_type": [2, 3, 6, 6, 1, 1, 1, 1, 1, 1]}).tokenizer_json()
+    assert tokenizers.Tokenizer.from_str(spec).encode("ab aabé").tokens == [
+        "<s>",
+        "▁ab",
+        "▁a",
+        "ab",
+        "<0xC3>",
+        "<0xA9>",
+    ]
+
+
+@pytest.mark.parametrize(("kind", "widened"), [("Q5_0", False), ("F16", False), ("Q5_1", True)])
+def test_other_types_run_and_widening_is_logged(tiny, tmp_path, kind, widened, caplog):
+    with caplog.at_level(logging.WARNING, "tokenloom"):
+        got = models.logits_of(models.native(write_gguf(tiny, tmp_path / "a.gguf", kind)), TOKENS)
+    assert models.mean_kl(models.logits_of(models.native(tiny), TOKENS), got) < 0.02
+    assert (f"{kind} are widened" in caplog.text) == widened
+
+
+def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, monkeypatch):
+    names = [
+        "m-Q4_K_M.gguf",
+        "m-IQ4_K_M.gguf",
+        "mmproj-Q8_0.gguf",
+        *(f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)),
+    ]
+    snapshot = tmp_path / "models--a--b/snapshots/1"
+
+    def download(repository, allow_patterns):
+        for path in [*(snapshot / name for name in allow_patterns), snapshot.parents[1] / "refs/main"]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("1")
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: names)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert [locate("a/b"), locate("a/b:q8_0")] == [snapshot / names[0], snapshot / names[3]] and (
+        snapshot / names[4]
+    ).exists()
+    with pytest.raises(SetupError, match=r"it has: .*m-Q4_K_M"):
+        locate("a/b:Q2_K")
+    monkeypatch.setattr("huggingface_hub.list_repo_files", None)
+    assert locate("a/b:Q8_0") == snapshot / names[3]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[:-999], "truncated"),
+        (lambda data: data[:200], "truncated"),
+        (lambda data: b"version https://git-lfs", "not a GGUF file"),
+        (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "claims"),
+        (lambda data: data[:24] + struct.pack("<Q", 2**40) + data[32:], "claims"),
+        (lambda data: data.replace(b"llama", b"mamba"), "tokenloom[llamacpp]"),
+    ],
+)
+def test_a_bad_file_gives_one_clear_line(tiny, tmp_path, change, message, capsys, monkeypatch):
+    monkeypatch.setattr("tokenloom.backends.extras.SUPPORTED", {"llamacpp": {"not-installed": ("1", "2")}})
+    path = write_gguf(tiny, tmp_path / "a.gguf")
+    path.write_bytes(change(path.read_bytes()))
+    assert main(["serve", str(path), "--port", "0"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.fixture(scope="module")
+def tiny_bytes(tiny):
+    return write_gguf(tiny, tiny / "whole.gguf", "Q8_0").read_bytes()
+
+
+@settings(max_examples=300)
+@given(changes=st.dictionaries(st.integers(0, 700) | st.integers(0, 8000), st.integers(0, 255), min_size=1, max_size=3))
+def test_a_fuzzed_header_loads_or_is_refused(tiny, tiny_bytes, changes):
+    data = bytearray(tiny_bytes)
+    for place, byte in changes.items():
+        data[place] = byte
+    (tiny / "fuzzed.gguf").write_bytes(data)
+    try:
+        backend = models.native(tiny / "fuzzed.gguf", threads=1)
+        tokenizer_of(tiny / "fuzzed.gguf")
+    except SetupError as error:
+        assert str(error)
+    else:
+        assert models.logits_of(backend, [1, 2]).shape[0] == 2
+
+
+@pytest.mark.extras
+def test_our_tokenizer_equals_libllamas(small):
+    from tokenloom.backends.llamacpp import LlamaCppBackend
+    from tokenloom.backends.llamacpp_tokenizer import LlamaCppTokenizer
+
+    model, ours = models.checkpoint(small), tokenizer_of(small)
+    theirs = LlamaCppTokenizer(model, LlamaCppBackend(model, Capacity(64, 1), 1, 0))
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    assert 2 not in theirs.encode_shielded(theirs.shield("a<|im_end|>", True))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kind": "llama"},
+        {"kind": "qwen2"},
+        {"kind": "qwen3", "head_dim": 24},
+        {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
+        {"kind": "smollm3", "num_hidden_layers": 5},
+        {"kind": "phi3"},
+        {"kind": "gemma3_text", "head_dim": 32, "sliding_window": 40, "num_hidden_layers": 7},
+    ],
+    ids=lambda config: config["kind"],
+)
+def test_we_read_a_file_as_libllama_does(config, tmp_path):
+    from tokenloom.backends.llamacpp import LlamaCppBackend
+
+    models.save_tiny(tmp_path, **config)
+    path = write_gguf(tmp_path, tmp_path / "a.gguf")
+    expected = models.logits_of(LlamaCppBackend(models.checkpoint(path), Capacity(256, 1), 2, 0), TOKENS)
+    assert np.median(np.abs(models.logits_of(models.native(path), TOKENS) - expected).max(-1)) < 0.02
+
+
+@pytest.mark.extras
+def test_a_recurrent_model_runs_without_reuse(tmp_path):
+    reference = models.save_tiny(tmp_path, "mamba", intermediate_size=144, initializer_range=0.3)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"intermediate_size": 144}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = models.log_softmax(models.reference_logits(reference, TOKENS))
+    with serving(write_gguf(tmp_path, tmp_path / "a.gguf")) as client:
+        fields = {"max_tokens": 4, "logprobs": 0, "logit_bias": force(200), "n": 2}
+        for _ in range(2):
+            answers = together(*(lambda n=n: client.choices(TEXT, prompt=TOKENS[:n], **fields) for n in (40, 70, 100)))
+            for length, choices in zip((40, 70, 100), answers, strict=True):
+                assert [choice.columns["token_logprobs"][0] for choice in choices] == pytest.approx(
+                    [expected[length - 1, 200]] * 2, abs=0.01
+                )
+                assert choices[0].usage["prompt_tokens_details"]["cached_tokens"] == 0
+        assert "llamacpp backend" in client.log.read_text()
+
+
+@pytest.mark.extras
+def test_gpt2_is_served_by_torch():
+    with serving("openai-community/gpt2") as client:
+        tokens = [464, 3139, 286, 4881, 318]
+        expected = models.log_softmax(models.reference_logits(models.reference("openai-community/gpt2"), tokens))
+        scores = client.one(TEXT, prompt=tokens, echo=True, logprobs=0, max_tokens=0).columns["token_logprobs"]
+        assert scores[1:] == pytest.approx([expected[i, token] for i, token in enumerate(tokens[1:])], abs=1e-3)
+        assert (
+            "chat template" in client.post(CHAT).json()["error"]["message"]
+            and "torch backend" in client.log.read_text()
+        )

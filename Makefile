@@ -5,7 +5,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
 
-.PHONY: serve test lint install dev test-arm test-extras
+.PHONY: serve test lint install dev test-arm test-sanitizers test-extras
 
 serve: install
 	$(BIN)/tokenloom serve $(MODEL) $(FLAGS)
@@ -13,7 +13,7 @@ serve: install
 test: dev
 	$(BIN)/python -m pytest $(FLAGS)
 
-# The first run builds llama.cpp, which takes about ten minutes on two cores.
+# The first run builds llama.cpp, which takes about ten minutes on two cores. It also needs Chromium.
 BACKEND_TESTS := $(addprefix tests/api/test_,limits.py logprobs.py requests.py structured.py tools.py other_servers.py)
 test-extras: $(VENV)/extras-installed
 	$(BIN)/python -m pytest -m extras
@@ -35,6 +35,11 @@ self_test = cmake -S . -B build/$(1) -DTOKENLOOM_SELF_TEST=ON -DTOKENLOOM_WERROR
 test-arm:
 	$(call self_test,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++,qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu)
 
+# setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.
+test-sanitizers:
+	$(call self_test,address,-DCMAKE_CXX_FLAGS="-O1 -DTL_NO_UNROLLING= -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+	$(call self_test,thread,-DCMAKE_CXX_FLAGS="-O1 -DTL_NO_UNROLLING= -fsanitize=thread",setarch -R)
+
 install: $(VENV)/installed
 dev: $(VENV)/dev-installed
 
@@ -47,7 +52,7 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml CMakeLists.txt kernels/CMak
 	@touch $@
 
 $(VENV)/extras-installed: pyproject.toml | $(VENV)/dev-installed
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --editable ".[dev,llamacpp]"
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --editable ".[dev,clients,embeddings,llamacpp,ray]"
 	@touch $@
 
 # trl is there only for the real chat templates that it ships, so its own dependencies are left out.

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--soak-seconds", type=float, default=8, help="how long the soak test runs")
     parser.addoption("--gguf", help="have the API tests serve the model as a GGUF file of this type, such as Q8_0")
     parser.addoption("--serve", default="", help="more flags for the server that the API tests use")
 
@@ -34,7 +35,7 @@ def server(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def thinker():
     """The same model under a template that can think, and call tools in Hermes' format."""
-    spec = f"no_repeat={ROOT}/examples/processors.py:no_repeat"
+    spec = f"no_repeat={ROOT}/examples/processors.py:no_repeat,even={ROOT}/tests/support/processors.py:even"
     with serving(
         models.SMALL, "--chat-template", str(ROOT / "tests/support/thinker.jinja"), "--logits-processor", spec
     ) as client:

@@ -75,8 +75,9 @@ def test_tiny_models_match_transformers_on_every_instruction_set(case, tmp_path)
 
 
 def close(got, expected):
-    """A row may differ where two experts tie to within the cache's precision."""
-    return (np.abs(got - expected).max(-1) < 0.01).mean() > 0.99
+    errors = np.abs(got - expected).max(-1)
+    print(np.flatnonzero(errors > .01)[:9], errors[errors > .01][:9])
+    return errors.max() < 0.01
 
 
 @pytest.mark.parametrize("kind", GGUF_CASES)

@@ -158,7 +158,7 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
 // once, by `start` or by `finish`, unless the weights are made signed instead.
 template <int Bits>
 struct Dot {
-  static constexpr int kRows = 2;                // in a register tile
+  static constexpr int kRows = 1;                // in a register tile
   static constexpr int kWholePanelRows = 0;      // taller tiles take half a panel at a time
   static constexpr bool kPairsSaturate = false;  // whether two neighbouring products must fit in 16 bits
   using Input = int16_t;

@@ -17,3 +17,8 @@ class Counter:
         logits[self.runner_up] = 500
         logits[self.cycle[self.calls % len(self.cycle)]] = 1000
         self.calls += 1
+
+
+def even(tokens, logits):
+    """A cat, just ahead of a dog."""
+    logits[[2644, 2767]] = [101, 100]

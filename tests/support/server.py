@@ -37,6 +37,6 @@ def serving(model, *flags, key="secret", env=None):
         finally:
             process.send_signal(signal.SIGINT)
             try:
-                process.wait(10)
+                process.wait(40)
             finally:
                 process.kill()

@@ -2,19 +2,31 @@
 
 import hashlib
 import hmac
+import ipaddress
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom.api.bodies import json_response
-from tokenloom.api.errors import HttpError, openai_error
+from tokenloom.api.errors import HttpError, error_body
 from tokenloom.api.settings import ServerSettings
 from tokenloom.events import SetupError
 from tokenloom.models.folder import read_text
 
-PUBLIC_PATHS = frozenset(["/health"])  # every other path needs a key
+
+def is_public(path: str) -> bool:
+    """Every other path needs a key. The playground's files hold no data; the page asks for the key itself."""
+    return path in ("/health", "/") or path.startswith("/playground/")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 def read_keys(settings: ServerSettings) -> list[str]:
@@ -33,20 +45,41 @@ def read_keys(settings: ServerSettings) -> list[str]:
 class Access:
     """Puts the caller's identity in `scope["owner"]`: a digest of the key, so the key itself goes no further."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], settings: ServerSettings) -> None:
+        self._settings = settings
         self._app = app
         self._digests = [_digest(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        owner = self._owner(Headers(scope=scope))
-        if owner is None and scope["path"] not in PUBLIC_PATHS:
-            error = HttpError(
-                401, "a valid API key is required, as `Authorization: Bearer KEY`", code="invalid_api_key"
-            )
-            return await json_response(openai_error(error), 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        headers, path = Headers(scope=scope), scope["path"]
+        owner = self._owner(headers)
+        if path == "/health" or (owner is None and is_public(path)):
+            error = None
+        elif owner is None:
+            message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`"
+            error = HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        else:
+            error = None if self._digests else self._foreign_page(headers)
+        if error is not None:
+            return await json_response(error_body(error, path), error.status, error.headers)(scope, receive, send)
         return await self._app({**scope, "owner": owner}, receive, send)
+
+    def _foreign_page(self, headers: Headers) -> HttpError | None:
+        """With no key, any web page could otherwise use the server: directly, or by DNS rebinding."""
+        settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(settings.cors_origins):
+            return HttpError(
+                403, "pages from other origins need --cors-origins, or an API key", code="origin_not_allowed"
+            )
+        try:
+            name = urlsplit(f"//{host}").hostname or "localhost"
+        except ValueError:
+            name = host
+        if is_loopback(settings.host) and not is_loopback(name) and name not in ("0.0.0.0", *settings.allowed_hosts):
+            return HttpError(403, "this host name needs --allowed-hosts, or an API key", code="host_not_allowed")
+        return None
 
     def _owner(self, headers: Headers) -> str | None:
         if not self._digests:

@@ -1,42 +1,136 @@
 """The routes."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from tokenloom.api import tokens
 from tokenloom.api.access import Access
+from tokenloom.api.anthropic import MessageExchange
 from tokenloom.api.bodies import json_response
 from tokenloom.api.chat import ChatExchange
 from tokenloom.api.completions import CompletionExchange
-from tokenloom.api.errors import classify, openai_error
-from tokenloom.api.generation import GenerationRoute
+from tokenloom.api.errors import classify, error_body
+from tokenloom.api.generation import GenerationRoute, Reading
+from tokenloom.api.llamacpp import LlamaCppExchange
+from tokenloom.api.responses.exchange import ResponseExchange
+from tokenloom.api.responses.store import ResponseStore
+from tokenloom.api.retrieval import Retrieval
 from tokenloom.api.service import Service
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Json
 from tokenloom.engine.catalog import Catalog
 from tokenloom.events import TokenloomError
+from tokenloom.options import Body
+
+_PLAYGROUND = Path(__file__).parent / "playground"
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
 
 
 def create_app(catalog: Catalog, settings: ServerSettings, keys: Sequence[str]) -> ASGIApp:
-    service = Service(settings, catalog)
-    started = int(time.time())
+    return guarded(create_routes(catalog, settings, bool(keys)), keys, settings)
+
+
+def guarded(app: ASGIApp, keys: Sequence[str], settings: ServerSettings) -> ASGIApp:
+    app = Access(app, keys, settings)
+    shown = ["X-Ignored-Fields", "X-Request-Id", "Retry-After"]
+    return (
+        CORSMiddleware(app, settings.cors_origins, ["*"], ["*"], expose_headers=shown) if settings.cors_origins else app
+    )
+
+
+def create_routes(catalog: Catalog, settings: ServerSettings, needs_key: bool, id_tag: str = "") -> ASGIApp:
+    """They expect `scope["owner"]`, which `guarded` supplies."""
+    service, retrieval = Service(settings, catalog), Retrieval(settings)
+    routes = [*_generating(service, id_tag), *_lookups(service, retrieval), *_about(service, retrieval)]
+
+    async def openapi(request: Request) -> Response:
+        from tokenloom.api.openapi import document
+
+        return json_response(document(((route.path, route.methods or ()) for route in routes), needs_key))
+
+    async def page(request: Request) -> Response:
+        return FileResponse(_PLAYGROUND / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    extras = [
+        Route("/openapi.json", openapi),
+        Route("/", page),
+        Mount("/playground", StaticFiles(directory=_PLAYGROUND)),
+    ]
+    handlers = dict.fromkeys((HTTPException, TokenloomError, ClientDisconnect, Exception), _error_response)
+    return Starlette(routes=[*routes, *extras], exception_handlers=handlers)
+
+
+def _generating(service: Service, id_tag: str) -> list[Route]:
+    store = ResponseStore(service.settings.max_stored_bytes, service.settings.max_stored_seconds, id_tag)
+    protocols: dict[str, Reading] = {
+        "/v1/chat/completions": ChatExchange,
+        "/v1/completions": CompletionExchange,
+        "/v1/responses": partial(ResponseExchange, store),
+        "/v1/messages": MessageExchange,
+        "/completion": partial(LlamaCppExchange, False),
+        "/infill": partial(LlamaCppExchange, True),
+    }
+
+    async def stored(request: Request) -> Response:
+        name, deletes = request.path_params["id"], request.method == "DELETE"
+        found = store.get(request.scope["owner"], name, delete=deletes)
+        return json_response({"id": name, "object": "response", "deleted": True} if deletes else found.response)
+
+    routes = [Route(path, GenerationRoute(service, read), methods=["POST"]) for path, read in protocols.items()]
+    return [*routes, Route("/v1/responses/{id}", stored, methods=["GET", "DELETE"])]
+
+
+def _lookups(service: Service, retrieval: Retrieval) -> list[Route]:
+    async def with_model(lookup: tokens.Lookup, body: Body) -> Json:
+        async with service.model(body.take("model")) as model:
+            return await asyncio.to_thread(lookup, body, model)
+
+    def route(path: str, method: str, answer: Callable[[Body], Awaitable[Json]]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            body = (
+                await service.read_body(request)
+                if method == "POST"
+                else Body({"model": request.query_params.get("model")})
+            )
+            return json_response(await answer(body), headers=service.ignored_headers(body))
+
+        return Route(path, endpoint, methods=[method])
+
+    return [
+        *(route(path, "POST", partial(with_model, lookup)) for path, lookup in tokens.POSTS.items()),
+        *(route(path, "GET", partial(with_model, lookup)) for path, lookup in tokens.GETS.items()),
+        route("/v1/embeddings", "POST", retrieval.embeddings),
+        *(route(path, "POST", retrieval.rerank) for path in ("/v1/rerank", "/rerank")),
+    ]
+
+
+def _about(service: Service, retrieval: Retrieval) -> list[Route]:
+    catalog, started = service.catalog, int(time.time())
 
     def card(name: str) -> Json:
-        facts, model = {"id": name, "object": "model", "created": started, "owned_by": "tokenloom"}, catalog.peek(name)
+        model = None if name in retrieval.names else catalog.peek(name)
+        facts = {"id": name, "object": "model", "created": started, "owned_by": "tokenloom"}
         return facts | ({"max_model_len": model.intake.context} if model else {})
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in catalog.names]})
+        return json_response({"object": "list", "data": [card(name) for name in catalog.names + retrieval.names]})
 
     async def one_model(request: Request) -> Response:
-        return json_response(card(service.resolve(request.path_params["name"])))
+        name = request.path_params["name"]
+        return json_response(card(name if name in retrieval.names else service.resolve(name)))
 
     async def health(request: Request) -> Response:
         return json_response({"status": "failed"}, 503) if catalog.has_failed else json_response({"status": "ok"})
@@ -44,20 +138,16 @@ def create_app(catalog: Catalog, settings: ServerSettings, keys: Sequence[str]) 
     async def metrics(request: Request) -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    routes = [
-        Route("/v1/chat/completions", GenerationRoute(service, ChatExchange), methods=["POST"]),
-        Route("/v1/completions", GenerationRoute(service, CompletionExchange), methods=["POST"]),
+    return [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", one_model),
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    handlers = dict.fromkeys((HTTPException, TokenloomError, Exception), _error_response)
-    return Access(Starlette(routes=routes, exception_handlers=handlers), keys)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     failure = classify(error)
     if isinstance(error, HTTPException):
-        failure.message = f"{failure.message}: {request.method} {request.url.path[:200]}"
-    return json_response(openai_error(failure), failure.status, failure.headers)
+        failure.message = f"{failure.message}: {request.method} {request.scope['path'][:200]}"
+    return json_response(error_body(failure, request.scope["path"]), failure.status, failure.headers)

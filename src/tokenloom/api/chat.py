@@ -15,7 +15,7 @@ from tokenloom.text.messages import read_messages
 class ChatExchange(ChoicesExchange):
     id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
-    def __init__(self, body: Body, model: Model) -> None:
+    def __init__(self, body: Body, model: Model, owner: str) -> None:
         super().__init__(body, model.name)
         body.refuse("audio", "this model writes only text")
         body.refuse("use_beam_search", "there is no beam search")

@@ -8,7 +8,8 @@ from tokenloom.api.wire import Json
 from tokenloom.engine.intake import Raw
 from tokenloom.engine.model import Model
 from tokenloom.events import Event, Finish, Prompt, RequestError, Text, Token
-from tokenloom.options import Body, read_options
+from tokenloom.options import Body, Options, read_options
+from tokenloom.text.infill import fill_in_the_middle
 
 _DEFAULT_CAP = 16
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -26,12 +27,19 @@ def read_prompts(body: Body) -> list[Raw]:
     return [Raw(item, next((flag for flag in flags if flag is not None), True)) for item in prompts]
 
 
+def infill_prompt(model: Model, prefix: str, suffix: str, options: Options, param: str) -> tuple[Raw, Options]:
+    model.intake.check_plausible(prefix + suffix, param)
+    filled = fill_in_the_middle(model.intake.tokenizer, prefix, suffix)
+    if filled is None:
+        raise RequestError(f"{param} cannot be used: this model has no fill-in-the-middle tokens", param)
+    return Raw(filled[0]), options.model_copy(update={"stop_token_ids": (*options.stop_token_ids, *filled[1])})
+
+
 class CompletionExchange(ChoicesExchange):
     id_prefix, chunk_object, whole_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: Body, model: Model) -> None:
+    def __init__(self, body: Body, model: Model, owner: str) -> None:
         super().__init__(body, model.name)
-        body.refuse("suffix", "this model has no fill-in-the-middle tokens")
         body.refuse("use_beam_search", "there is no beam search")
         prompts = self.inputs = read_prompts(body)
         # llama.cpp's clients ask for no cap with n_predict -1.
@@ -39,6 +47,11 @@ class CompletionExchange(ChoicesExchange):
         self.options = read_options(body, {"max_tokens": None if uncapped else _DEFAULT_CAP, **model.defaults})
         if body.take("best_of") not in (None, 1, self.options.n):
             raise RequestError("best_of is not supported unless it equals n", "best_of")
+        if suffix := body.optional("suffix", str):
+            if self.options.echo or not all(isinstance(prompt.content, str) for prompt in prompts):
+                raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
+            filled = [infill_prompt(model, str(prompt.content), suffix, self.options, "suffix") for prompt in prompts]
+            self.inputs, self.options = [prompt for prompt, _ in filled], filled[0][1]
         self._prompts = prompts
         self._decode = model.intake.tokenizer.decode
         self._lengths: dict[int, int] = {}

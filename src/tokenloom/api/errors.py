@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from tokenloom.events import OverloadedError, RequestError, TokenloomError
 
@@ -35,6 +36,8 @@ def classify(error: Exception) -> HttpError:
         return HttpError(429, str(error), code="queue_full", headers={"Retry-After": "1"})
     if isinstance(error, HTTPException):
         return HttpError(error.status_code, error.detail, headers=dict(error.headers or {}))
+    if isinstance(error, ClientDisconnect):
+        return HttpError(400, "the body ended early")
     if isinstance(error, TokenloomError):
         return HttpError(500, str(error))
     log.error("A request has failed", exc_info=error)
@@ -43,3 +46,12 @@ def classify(error: Exception) -> HttpError:
 
 def openai_error(error: HttpError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": error.type, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: HttpError) -> dict[str, Any]:
+    kind = "request_too_large" if error.status == 413 else "api_error" if error.status >= 500 else error.type
+    return {"type": "error", "error": {"type": kind, "message": error.message, "param": error.param}}
+
+
+def error_body(error: HttpError, path: str) -> dict[str, Any]:
+    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)

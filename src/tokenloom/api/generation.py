@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.bodies import json_response
-from tokenloom.api.errors import HttpError, classify, openai_error
+from tokenloom.api.errors import classify, error_body
 from tokenloom.api.metrics import Timing
 from tokenloom.api.service import Service
 from tokenloom.api.wire import Exchange, Json
@@ -19,6 +19,8 @@ from tokenloom.engine.stream import Stream
 from tokenloom.options import Body
 
 log = logging.getLogger(__name__)
+
+Reading = Callable[[Body, Model, str], Exchange]  # from a body, a model and the caller's identity
 
 _KEEP_ALIVE_SECONDS = 10.0
 _STREAM_HEADERS = {
@@ -31,34 +33,29 @@ _STREAM_HEADERS = {
 class GenerationRoute:
     """A plain ASGI application, so that it sees a hang-up while it waits."""
 
-    def __init__(
-        self,
-        service: Service,
-        read: Callable[[Body, Model], Exchange],
-        error: Callable[[HttpError], Json] = openai_error,
-    ) -> None:
+    def __init__(self, service: Service, read: Reading) -> None:
         self._service = service
         self._read = read
-        self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         timing = Timing(self._service.metrics, f"req_{secrets.token_hex(8)}", scope["path"])
         try:
             body = await self._service.read_body(Request(scope, receive))
-            await _until_hang_up(receive, self._answer(body, scope, receive, send, timing))
+            await until_hang_up(receive, self._answer(body, scope, receive, send, timing))
         except ClientDisconnect:
             pass
         except Exception as error:
             failure = classify(error)
             timing.status = failure.status
             headers = {**failure.headers, "X-Request-Id": timing.request_id}
-            await json_response(self._error(failure), failure.status, headers)(scope, receive, send)
+            await json_response(error_body(failure, scope["path"]), failure.status, headers)(scope, receive, send)
         finally:
             timing.end()
 
     def _prepare(self, body: Body, model: Model, owner: str) -> tuple[Exchange, Prepared, dict[str, str]]:
-        exchange = self._read(body, model)
+        exchange = self._read(body, model, owner)
         prepared = model.intake.prepare(exchange.inputs, exchange.options, owner, model.adapter)
+        exchange.prompt_tokens = prepared.prompt_tokens
         return exchange, prepared, self._service.ignored_headers(body, prepared.ignored)
 
     async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send, timing: Timing) -> None:
@@ -123,7 +120,7 @@ async def _send_stream(stream: Stream, exchange: Exchange, headers: dict[str, st
     await write(last, exchange.end_of_stream)
 
 
-async def _until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
+async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass

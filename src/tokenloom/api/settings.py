@@ -18,6 +18,14 @@ class ServerSettings(BaseModel):
     """A key that clients must send. Repeatable."""
     api_key_file: str | None = None
     """A file with a key on each line."""
+    cors_origins: Annotated[list[str], Also("--allowed-origins")] = Field(default_factory=list)
+    """An origin whose web pages may call the server, or * for any. Repeatable."""
+    allowed_hosts: list[str] = Field(default_factory=list)
+    """With no key, on loopback: another name by which the server may be reached, as through a proxy. Repeatable."""
+    embedding_model: str | None = None
+    """A sentence-transformers model for /v1/embeddings."""
+    rerank_model: str | None = None
+    """A sentence-transformers cross-encoder for /v1/rerank."""
     strict: bool = False
     """Refuse unknown fields and unknown model names."""
     max_loaded_models: Annotated[int, Also("--models-max")] = Field(default=2, ge=1)
@@ -26,6 +34,22 @@ class ServerSettings(BaseModel):
     """Limit on a request's bytes."""
     max_json_depth: int = Field(default=128, ge=8, le=400)
     """Limit on the nesting of a request's JSON."""
+    max_stored_bytes: int = Field(default=256 << 20, ge=0)
+    """Limit on the JSON of all stored responses; the oldest go first."""
+    max_stored_seconds: float = Field(default=86400.0, ge=0)
+    """Limit on the age of a stored response."""
+    replicas: int | None = Field(default=None, ge=1, le=1000)
+    """Run this many copies behind one address, on Ray Serve."""
+    ray_address: str | None = None
+    """The Ray cluster for the replicas, such as auto. Default: a new one on this machine."""
+    gpus_per_replica: float = Field(default=0, ge=0)
+    """The GPUs that Ray sets aside for each replica."""
+    routing: Literal["prefix", "round-robin"] = "prefix"
+    """How requests are spread over replicas."""
+    drain_seconds: float = Field(default=25.0, ge=0)
+    """After SIGTERM, how long open requests get to finish."""
+    log_json: bool = False
+    """Write the log as JSON lines."""
     metrics_prefix: str = Field(default="tokenloom", pattern=r"^[A-Za-z_]\w*$")
     """What metrics' names begin with; vllm feeds existing dashboards."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.api.bodies import dump
 from tokenloom.api.errors import HttpError, openai_error
 from tokenloom.engine.intake import Conversation, Raw
-from tokenloom.events import Event
+from tokenloom.events import Event, RequestError
 from tokenloom.options import Options
 
 Json = dict[str, Any]
@@ -22,6 +22,7 @@ class Exchange(ABC):
     inputs: Sequence[Conversation | Raw]
     options: Options
     streams: bool
+    prompt_tokens = 0  # set before `opening`
 
     @abstractmethod
     def opening(self) -> Iterable[Json]: ...
@@ -33,17 +34,29 @@ class Exchange(ABC):
     def closing(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json | list[Json]: ...
 
     end_of_stream = b"data: [DONE]\n\n"
 
-    @staticmethod
-    def error(error: HttpError) -> Json:
-        return openai_error(error)
-
     def failure(self, error: HttpError) -> Iterable[Json]:
         """The chunks that end a stream which cannot go on."""
-        return [self.error(error)]
+        return [openai_error(error)]
 
     def frame(self, chunk: Json) -> bytes:
         return b"data: " + dump(chunk) + b"\n\n"
+
+
+class NamedEvents(Exchange):
+    """A protocol whose stream names each event, and has no closing line."""
+
+    end_of_stream = b""
+
+    def frame(self, chunk: Json) -> bytes:
+        return f"event: {chunk['type']}\n".encode() + super().frame(chunk)
+
+
+def refuse_unanswerable(options: Options, *names: str) -> None:
+    """For the options whose results have no place in a protocol's answer."""
+    for name in names:
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise RequestError(f"{name} does not work on this route; use /v1/chat/completions", name)

@@ -8,6 +8,8 @@ from tokenloom.events import SetupError
 # For each extra, its libraries: the lowest version, and the first that is too new. pyproject.toml says the same.
 SUPPORTED = {
     "torch": {"torch": ("2.6", "3"), "transformers": ("5.27", "5.40")},
+    "embeddings": {"sentence-transformers": ("5", "7")},
+    "ray": {"ray": ("2.50", "3")},
     "llamacpp": {"llama-cpp-python": ("0.3.36", "0.3.37")},  # its C structs change from release to release
 }
 

@@ -9,6 +9,7 @@ from tokenloom.events import TokenloomError
 # Each has a module of its name, imported only when it is used.
 _COMMANDS = {
     "serve": "serve a model over OpenAI's API",
+    "chat": "talk to a model in the terminal",
     "bench": "race OpenAI-compatible servers",
 }
 _USAGE = "usage: tokenloom COMMAND [--help]\n\n" + "\n".join(f"  {name:8}{text}" for name, text in _COMMANDS.items())

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.decoding.schema import rewrite
 from tokenloom.decoding.stack import with_stack_for
-from tokenloom.decoding.tool_grammar import ANY_TEXT, ToolGrammar, literal
+from tokenloom.decoding.tool_grammar import ANY_TEXT, RAW_INPUT, ToolGrammar, literal
 from tokenloom.events import RequestError
 from tokenloom.options import OutputFormat
 from tokenloom.text.parser import Layout
@@ -92,9 +92,21 @@ class Compiler:
             tools = ToolGrammar(layout, layout.tool_format, probe)
             bodies.append(({"lark_grammar": tools.lark}, "tools"))
             ignored += tools.ignored
+        inputs = [
+            {**_body(tool.grammar, probe, ignored), "name": f"{RAW_INPUT}{index}"}
+            for index, tool in enumerate(layout.tools)
+            if tool.grammar
+        ]
         matchers, words = [], -(-self._tokenizer.vocabulary.size // 32)
         for body, param in bodies:
-            matchers.append(LLMatcher(self._vocabulary, _after(layout.thinking, body), log_level=0, limits=_LIMITS))
+            matchers.append(
+                LLMatcher(
+                    self._vocabulary,
+                    json.dumps({"grammars": _after(layout.thinking, body) + inputs}),
+                    log_level=0,
+                    limits=_LIMITS,
+                )
+            )
             Grammar(matchers[-1:], words, param).mask()
         grammar = Grammar(matchers, words, " with ".join(param for _, param in bodies), lambda: self._forget(key))
         grammar.mask()
@@ -125,13 +137,13 @@ def _any_of(texts: Sequence[str]) -> str:
     return " | ".join(literal(text) or '""' for text in texts)
 
 
-def _after(thinking: Thinking | None, body: dict[str, Any]) -> str:
+def _after(thinking: Thinking | None, body: dict[str, Any]) -> list[dict[str, Any]]:
     if thinking is None:
-        return json.dumps({"grammars": [body]})
+        return [body]
     thought = f"thought /\\n{{1,{MOST_NEWLINES_AFTER}}}/?"
     rules = [
         f"start: {thought if thinking.opened else f'(opening {thought})?'} @answer",
         f"opening[lazy]: {literal(thinking.opening)}",
         f"thought[lazy]: {ANY_TEXT} {literal(thinking.closing)}",
     ]
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, {**body, "name": "answer"}]})
+    return [{"lark_grammar": "\n".join(rules)}, {**body, "name": "answer"}]

@@ -14,6 +14,7 @@ from tokenloom.text.tool_formats.base import ToolFormat
 
 MOST_IN_ANY_ORDER = 32  # a tool with more parameters gives them in the schema's order
 ANY_TEXT = "/(?s:.*)/"
+RAW_INPUT = "input"  # with its index, the name of a tool's own grammar
 _LISTING = {"type", "properties", "required", "additionalProperties"}
 _ID = "/[A-Za-z0-9]{9}/"
 
@@ -28,7 +29,10 @@ class ToolGrammar:
         self._rules: list[str] = []
         self._shape = shape
         self._probe = probe
-        bodies = [self._arguments(f"t{index}", tool) for index, tool in enumerate(layout.tools)]
+        bodies = [
+            f"@{RAW_INPUT}{index}" if tool.grammar else self._arguments(f"t{index}", tool)
+            for index, tool in enumerate(layout.tools)
+        ]
         self._answer(layout, bodies)
 
     @property
@@ -39,17 +43,23 @@ class ToolGrammar:
         shape, rules = self._shape, self._rules
         own_id = f"({literal(shape.id_marker)} {_ID})?" if shape.id_marker else ""
         id_field = f"""({literal(', "id": "')} {_ID} "\\"")?""" if shape.id_field else ""
-        calls = []
+        calls: list[str] = []
+        last_calls: list[str] = []
         for index, (tool, body) in enumerate(zip(layout.tools, bodies, strict=True)):
             if shape.bare:  # lazy, so that it cuts free text short
                 rules.append(f"head{index}[lazy]: {literal(shape.head(tool.name))}")
             named = f"{literal(shape.before_name + tool.name)} {own_id} {literal(shape.after_name)}"
             head = f"head{index}" if shape.bare else named if own_id else literal(shape.head(tool.name))
-            calls.append(f"{head} {body} {id_field} {literal(shape.after_arguments)}")
-        rules.append("call: " + "\n | ".join(calls))
+            if tool.grammar:  # its grammar may swallow the closing text, so that is optional
+                before, after = shape.around_raw_input()
+                last_calls.append(f"{head} {literal(before)} {body} {literal(after)}?")
+            else:
+                calls.append(f"{head} {body} {id_field} {literal(shape.after_arguments)}")
+        rules += ["call: " + "\n | ".join(calls)] * bool(calls)
         more = f"({literal(shape.separator)} call)*" if shape.separator and layout.many_calls else ""
         lead = ('" "? ' if shape.loose_lead else "") + literal(shape.lead)
-        rules.append(f"calls: {lead} call {more} {literal(shape.closing)}")
+        bodies = [f"call {more} {literal(shape.closing)}"] * bool(calls) + last_calls
+        rules.append(f"calls: {lead} ({' | '.join(bodies)})")
         rules.append(f"trigger[lazy]: {ANY_TEXT * layout.prose} {literal(shape.trigger)}")
         starts = ["trigger calls"] + ["calls"] * shape.bare + ["PROSE?"] * layout.prose
         rules += [f"start: {' | '.join(starts)}", "PROSE: /(?s:.+)/"]

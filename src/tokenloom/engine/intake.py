@@ -52,6 +52,7 @@ class Raw:
 class Prepared:
     choices: list[Choice]  # the n choices of the first prompt, then those of the next
     ignored: list[str]
+    prompt_tokens: int  # in the first prompt
 
 
 class Intake:
@@ -88,7 +89,7 @@ class Intake:
                 jobs[key] = self._job(options, thinking, prompt.room, (owner, adapter), ignored)
             self._describe(prompt, item, jobs[key])
             choices += [Choice(jobs[key], prompt, len(choices) + n, n, self._stats) for n in range(options.n)]
-        return Prepared(choices, list(dict.fromkeys(ignored)))
+        return Prepared(choices, list(dict.fromkeys(ignored)), len(encoded[0][0]))
 
     def render(self, conversation: Conversation, options: Options) -> Rendered:
         if self.chat is None:
@@ -136,10 +137,10 @@ class Intake:
         thinking = None
         if isinstance(item, Conversation):
             rendered = self.render(item, options)
-            self._check_plausible(self.tokenizer.unshield(rendered.text), item.param)
+            self.check_plausible(self.tokenizer.unshield(rendered.text), item.param)
             tokens, thinking = self.tokenizer.encode_shielded(rendered.text), rendered.thinking
         elif isinstance(item.content, str):
-            self._check_plausible(item.content, item.param)
+            self.check_plausible(item.content, item.param)
             tokens = self.tokenizer.encode(item.content, item.add_special_tokens)
         else:
             tokens = item.content
@@ -152,7 +153,7 @@ class Intake:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.vocabulary.data))
 
-    def _check_plausible(self, text: str, param: str) -> None:
+    def check_plausible(self, text: str, param: str) -> None:
         """Spares the tokenizer a text that cannot possibly fit."""
         if len(text) > 1 << 18 and (least := len(text) // self._longest_token) > self.context:
             raise self._too_long(f"at least {least}", param)

@@ -101,6 +101,7 @@ class Engine:
             for choice in [choice for choice in request.held if not choice.is_blocked]:
                 choice.settle()
                 if not choice.finished:
+                    choice.guess(self._pace.worthwhile(len(self._owners) + 1))
                     del request.held[choice]
                     self._owners[choice.sequence] = choice, request
                     self._scheduler.add(choice.sequence)

@@ -45,6 +45,7 @@ class Model:
     engine: Engine
     intake: Intake
     defaults: Mapping[str, Any]  # options, by their own names
+    slots: int
     adapters: tuple[str, ...] = ()
     adapter: int = 0  # which of them this is, from 1
 
@@ -76,7 +77,7 @@ def load_model(settings: EngineSettings, progress: Callable[[float], None] = lam
     chat = Chat(templates, tokenizer, settings.tool_call_parser, settings.reasoning_parser) if templates else None
     engine = start_engine(backend, settings)
     intake = Intake(tokenizer, chat, traits.context, settings, processors, Options(**defaults), engine.stats)
-    return Model(settings.name, engine, intake, defaults, tuple(settings.adapters))
+    return Model(settings.name, engine, intake, defaults, settings.max_num_seqs, tuple(settings.adapters))
 
 
 def start_engine(backend: Backend, settings: EngineSettings) -> Engine:

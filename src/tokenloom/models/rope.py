@@ -61,7 +61,8 @@ def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float,
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain), dtype=np.float32) - first) / max(last - first, 1e-3), 0, 1)
     magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return plain * (1 - stretched + stretched / factor), magnitude, max(context, int(original * factor))
+    blend: Floats = 1 - stretched + stretched / factor
+    return plain * blend, magnitude, max(context, int(original * factor))
 
 
 def _longrope(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:

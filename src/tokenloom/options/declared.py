@@ -26,6 +26,7 @@ class Tool:
     parameters: dict[str, Any] | None
     strict: bool = False
     param: str = "tools"  # where its schema is in the request
+    grammar: OutputFormat | None = None  # if set, a call has one input, which is plain text that follows it
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,9 @@ class Options(BaseModel):
     """Multiplies that penalty for each further token of the run."""
     dry_allowed_length: int = Field(default=2, ge=1)
     """The shortest run that DRY penalizes extending."""
-    dry_penalty_last_n: Annotated[int | None, _as("dry_penalty_last_n", "dry_range", unset=(-1,))] = Field(default=None, ge=0)
+    dry_penalty_last_n: Annotated[int | None, _as("dry_penalty_last_n", "dry_range", unset=(-1,))] = Field(
+        default=None, ge=0
+    )
     """DRY looks back only this many tokens."""
     dry_sequence_breakers: Annotated[Strings, values.JSON_TEXT] = Field(default=("\n", ":", '"', "*"), max_length=64)
     """A run never reaches across a token that holds one of these."""

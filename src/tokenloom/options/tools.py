@@ -10,13 +10,15 @@ from tokenloom.options.declared import Tool, ToolChoice
 _NAME = re.compile(r'[^\x00-\x1f\x7f"\\<>\[\]{}]{1,256}')
 
 
-def read_tool(function: Body, schema_field: str = "parameters") -> Tool:
-    name = function.required("name", str)
+def check_name(name: str, path: str) -> str:
     if not _NAME.fullmatch(name):
-        path = function.path("name")
         raise RequestError(f"{path} must be at most 256 characters, with no quotes, brackets or backslashes", path)
+    return name
+
+
+def read_tool(function: Body, schema_field: str = "parameters") -> Tool:
     return Tool(
-        name,
+        check_name(function.required("name", str), function.path("name")),
         function.optional("description", str),
         function.optional(schema_field, dict),
         bool(function.optional("strict", bool)),

@@ -61,6 +61,9 @@ class Chat:
             return options.thinking_token_budget
         return reasoning.BUDGETS.get(options.reasoning_effort or "")
 
+    def knows(self, variable: str) -> bool:
+        return variable in self.template.variables
+
     def ignored(self, options: Options) -> list[str]:
         """The options that this template gives no way to act."""
         known = self.template.variables | self._tool_template.variables
@@ -137,6 +140,10 @@ class Chat:
 
 def _declaration(tool: Tool) -> dict[str, Any]:
     described = {} if tool.description is None else {"description": tool.description}
+    if tool.grammar is not None:
+        described = {
+            "description": f"{tool.description or ''}\nIts input follows this grammar:\n{tool.grammar.value}".lstrip()
+        }
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": {"name": tool.name, **described, "parameters": parameters}}
 

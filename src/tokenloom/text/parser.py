@@ -77,9 +77,17 @@ class Parser:
             name = name.partition(shape.id_marker)[0] if shape.id_marker else name
             self._pieces.append(CallPiece(self._choice, self.calls, name, ""))
             self.calls += 1
+            if tools[name].grammar is not None:
+                yield from self._raw_input(*shape.around_raw_input())
+                return
             yield from shape.read_arguments(reader, tools[name], self._arguments)
             if shape.before_name == "" and (yield from reader.collect(shape.trigger)) is None:
                 return
+
+    def _raw_input(self, before: str, after: str) -> Reading[None]:
+        yield from self._reader.collect(before)
+        while (yield from self._reader.until([after], self._arguments)) and (yield from self._reader.more()):
+            self._arguments(after)  # it was part of the input after all
 
     def _text(self, text: str) -> None:
         if text:

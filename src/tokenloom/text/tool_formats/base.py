@@ -48,6 +48,11 @@ class ToolFormat:
     def head(self, name: str) -> str:
         return self.before_name + name + self.after_name
 
+    def around_raw_input(self) -> tuple[str, str]:
+        """What comes before and after the input of a tool that has a grammar. Such a call ends the answer."""
+        before, _, after = self.write_arguments({"input": "\uffff"}).partition("\uffff")
+        return before, after + self.after_arguments + self.closing
+
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Each call has a name and arguments."""
         written = [self.head(c["name"]) + self.write_arguments(c["arguments"]) + self.after_arguments for c in calls]

@@ -17,13 +17,22 @@ FALLBACK = ToolFormat(
     closing="]</tool_call>",
 )
 
+# Without the examples, a small model either always calls a function or never does.
 _INSTRUCTIONS = """\
-You can call functions. These are the tools that you have:
-<tools>{tools}</tools>
+Functions that you can call:
+{tools}
 
-When a tool can do what the user asks, reply with only the call, in exactly this form:
+To call one, reply in this form:
 {example}
-When no tool fits, or a tool's result has already come, answer the user in plain words."""
+
+If the user's message is not about one of these functions, reply with normal text and no call. For example:
+User: Hi there
+Assistant: Hello! How can I help?
+User: What is 2 + 2?
+Assistant: 2 + 2 is 4.
+User: Result of get_time: {{"time": "09:30"}}
+Assistant: It is 09:30."""
+_AFTER_RESULTS = "\n\nNow tell me the answer in plain words, unless another function is needed."
 
 
 def spell_out(
@@ -32,10 +41,12 @@ def spell_out(
     """The conversation with nothing but system, user and assistant text in it."""
     plain: list[dict[str, Any]] = []
     after_result = False
+    names = {call["id"]: call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
     for message in messages:
         if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            earlier = [plain.pop()["content"]] if after_result else []
+            name = names.get(message.get("tool_call_id")) or message.get("name") or "the function"
+            result = f"Result of {name}: {message['content']}{_AFTER_RESULTS}"
+            earlier = [plain.pop()["content"].removesuffix(_AFTER_RESULTS)] if after_result else []
             plain.append({"role": "user", "content": "\n".join([*earlier, result])})
         elif calls := message.get("tool_calls"):
             written = shape.write([call["function"] for call in calls])
@@ -45,7 +56,8 @@ def spell_out(
         after_result = message["role"] == "tool"
     if tools:
         example = shape.write([{"name": "function_name", "arguments": {"argument_name": "value"}}])
-        text = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        text = _INSTRUCTIONS.format(tools=listing, example=example)
         own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
     return plain

@@ -1,14 +1,8 @@
-"""Logging and the progress bar."""
+"""A progress bar."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Callable, Iterator
-
-
-def set_up_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    logging.getLogger("tokenloom").setLevel(level.upper())
 
 
 @contextlib.contextmanager

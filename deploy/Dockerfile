@@ -1,0 +1,14 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t tokenloom .
+FROM python:3.12 AS build
+COPY . /source
+RUN python -m venv /opt/tokenloom && /opt/tokenloom/bin/pip install --no-cache-dir /source
+
+FROM python:3.12-slim
+COPY --from=build /opt/tokenloom /opt/tokenloom
+RUN useradd --create-home tokenloom && install -d -o tokenloom /models
+USER tokenloom
+ENV PATH=/opt/tokenloom/bin:$PATH HF_HOME=/models TOKENLOOM_HOST=0.0.0.0
+VOLUME /models
+EXPOSE 8000
+HEALTHCHECK --start-period=10m CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health', timeout=5)"]
+ENTRYPOINT ["tokenloom", "serve"]

@@ -1,0 +1,89 @@
+"""llama.cpp's own /completion and /infill."""
+
+import time
+from collections.abc import Iterable
+
+from tokenloom.api.completions import infill_prompt, read_prompts
+from tokenloom.api.openai import BOOKKEEPING, logprob_entries
+from tokenloom.api.wire import Exchange, Json, refuse_unanswerable
+from tokenloom.engine.model import Model
+from tokenloom.events import Event, Finish, Prompt, Text
+from tokenloom.options import Body, read_options
+
+
+class LlamaCppExchange(Exchange):
+    end_of_stream = b""
+
+    def __init__(self, infill: bool, body: Body, model: Model, owner: str) -> None:
+        body.accept((*BOOKKEEPING, "id_slot"))
+        if body.take("cache_prompt") is False:
+            body.drop("cache_prompt")
+        self.streams = bool(body.optional("stream", bool))
+        self.options = read_options(body, model.defaults)
+        refuse_unanswerable(self.options, "prompt_logprobs")
+        if infill:
+            files = [
+                f"{extra.optional('filename', str) or ''}\n{extra.optional('text', str) or ''}\n"
+                for extra in body.each("input_extra")
+            ]
+            before, typed, after = (
+                body.optional(name, str) or "" for name in ("input_prefix", "prompt", "input_suffix")
+            )
+            prompt, self.options = infill_prompt(
+                model, "".join(files) + before + typed, after, self.options, "input_suffix"
+            )
+            self.inputs = [prompt]
+        else:
+            self.inputs = read_prompts(body)
+        self._model = model.name
+        self._parts: dict[int, list[Json]] = {}
+        self._started = time.monotonic()
+        self._first_token: dict[int, float] = {}
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def take(self, event: Event) -> Iterable[Json]:
+        first = self._first_token.setdefault(event.choice, time.monotonic())
+        part: Json = {
+            "index": event.choice,
+            "content": event.text if isinstance(event, Prompt | Text) else "",
+            "stop": False,
+        }
+        if self.options.logprobs is not None:
+            part["completion_probabilities"] = [] if isinstance(event, Prompt) else logprob_entries(event.tokens)
+        if isinstance(event, Finish):
+            usage, word = event.usage, event.stop if isinstance(event.stop, str) else ""
+            timings: Json = {"cache_n": usage.cached_tokens}
+            for name, count, seconds in (
+                ("prompt", usage.prompt_tokens - usage.cached_tokens, first - self._started),
+                ("predicted", usage.completion_tokens, time.monotonic() - first),
+            ):
+                timings |= {
+                    f"{name}_n": count,
+                    f"{name}_ms": 1000 * seconds,
+                    f"{name}_per_second": count / max(seconds, 1e-3),
+                }
+            part |= {"stop": True, "stop_type": "limit" if event.reason == "length" else "word" if word else "eos"}
+            part |= {"stopping_word": word, "model": self._model, "truncated": False, "timings": timings}
+            part |= {
+                "tokens_predicted": usage.completion_tokens,
+                "tokens_evaluated": usage.prompt_tokens,
+                "tokens_cached": usage.cached_tokens,
+            }
+        if not self.streams:
+            self._parts.setdefault(event.choice, []).append(part)
+        return [part]
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    def whole(self) -> Json | list[Json]:
+        results = []
+        for _, parts in sorted(self._parts.items()):
+            results.append(parts[-1] | {"content": "".join(part["content"] for part in parts)})
+            if self.options.logprobs is not None:
+                results[-1]["completion_probabilities"] = [
+                    entry for p in parts for entry in p["completion_probabilities"]
+                ]
+        return results[0] if len(results) == 1 else results

@@ -1,0 +1,134 @@
+"""A Responses request and its answer."""
+
+import itertools
+import time
+from collections.abc import Iterable
+
+from tokenloom.api.errors import HttpError
+from tokenloom.api.openai import BOOKKEEPING
+from tokenloom.api.responses.output import Output
+from tokenloom.api.responses.reading import Toolbox, add_items
+from tokenloom.api.responses.store import ResponseStore
+from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
+from tokenloom.engine.intake import Conversation
+from tokenloom.engine.model import Model
+from tokenloom.events import Event, Finish, Prompt, RequestError
+from tokenloom.options import Body, read_options
+from tokenloom.options.formats import each_format, only_format, typed_format
+from tokenloom.options.reading import Found
+from tokenloom.text.messages import Message
+
+
+class ResponseExchange(NamedEvents):
+    def __init__(self, store: ResponseStore, body: Body, model: Model, owner: str) -> None:
+        body.accept((*BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls"))
+        for name in ("background", "conversation", "prompt"):
+            body.refuse(name, "send the input itself, or use previous_response_id")
+        if body.take("truncation") not in (None, "disabled"):
+            body.drop("truncation")
+        self.streams = bool(body.optional("stream", bool))
+        self._store, self._owner = store if body.optional("store", bool) is not False else None, owner
+        previous, instructions = body.optional("previous_response_id", str), body.optional("instructions", str)
+        self._messages: list[Message] = (
+            list(store.get(owner, previous, "previous_response_id").messages) if previous else []
+        )
+        if isinstance(text := body.take("input"), str):
+            self._messages.append({"role": "user", "content": text})
+        else:
+            add_items(self._messages, body.each("input"))
+        messages = ([{"role": "system", "content": instructions}] if instructions else []) + self._messages
+        if not messages:
+            raise RequestError("input is required, and cannot be empty", "input")
+        self.inputs = [Conversation(messages, "input")]
+        toolbox = Toolbox()
+        for item in body.each("tools"):
+            toolbox.add(item)
+        self.options = read_options(body, model.defaults, self._given(body, toolbox))
+        refuse_unanswerable(self.options, "n", "prompt_logprobs")
+        self._output = Output(toolbox)
+        self._numbers = itertools.count()
+        self._response = (
+            {"id": store.new_id()}
+            | self._blank(body, model)
+            | {"instructions": instructions, "previous_response_id": previous}
+        )
+
+    @staticmethod
+    def _given(body: Body, toolbox: Toolbox) -> Found:
+        given: Found = {"tools": (toolbox.tools or None, "tools")}
+        given["output_format"] = only_format(
+            [*typed_format(body.inner("text").inner("format")), *each_format(body)]
+        ) or (None, "")
+        reasoning = body.inner("reasoning")
+        if effort := reasoning.take("effort"):
+            given["reasoning_effort"] = (effort, "reasoning.effort")
+        if "message.output_text.logprobs" in (body.optional("include", list) or ()):
+            given["logprobs"] = (body.take("top_logprobs") or 0, "top_logprobs")
+        elif body.take("top_logprobs") == 0 and not body.take("logprobs"):
+            given["logprobs"] = (None, "top_logprobs")
+        return given
+
+    def _blank(self, body: Body, model: Model) -> Json:
+        options, tools = self.options, body.take("tools") or []
+        kept = [tool for tool in tools if tool.get("type") in ("function", "custom", "namespace")]
+        return {
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "model": model.name,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "metadata": body.optional("metadata", dict) or {},
+            "tools": [
+                {"parameters": None, "strict": False, **tool} if tool["type"] == "function" else tool for tool in kept
+            ],
+            "tool_choice": body.take("tool_choice") or "auto",
+            "text": {"format": (body.take("text") or {}).get("format") or {"type": "text"}},
+            "parallel_tool_calls": options.parallel_tool_calls,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "max_output_tokens": options.max_tokens,
+            "store": self._store is not None,
+        }
+
+    def opening(self) -> Iterable[Json]:
+        return [{"type": f"response.{stage}", "response": self._response} for stage in ("created", "in_progress")]
+
+    def take(self, event: Event) -> Iterable[Json]:
+        if isinstance(event, Prompt):
+            return ()
+        if not isinstance(event, Finish):
+            return list(self._output.add(event))
+        status, usage = "incomplete" if event.reason == "length" else "completed", event.usage
+        events = list(self._output.finish(status, event.tokens))
+        self._response = self._response | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": self._output.items,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+        if self._store is not None:
+            add_items(self._messages, Body({"output": self._output.items}).each("output"))
+            self._store.put(self._owner, self._response, self._messages)
+        return events
+
+    def closing(self) -> Iterable[Json]:
+        return [{"type": f"response.{self._response['status']}", "response": self._response}]
+
+    def whole(self) -> Json:
+        return self._response
+
+    def failure(self, error: HttpError) -> Iterable[Json]:
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
+        failed = self._response | {"status": "failed", "error": cause, "output": self._output.items}
+        return [{"type": "response.failed", "response": failed}]
+
+    def frame(self, chunk: Json) -> bytes:
+        return super().frame(chunk | {"sequence_number": next(self._numbers)})

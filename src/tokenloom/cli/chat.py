@@ -1,0 +1,44 @@
+"""`tokenloom chat`."""
+
+import sys
+from collections.abc import Sequence
+
+from tokenloom.cli.flags import Sources
+from tokenloom.engine.settings import EngineSettings
+from tokenloom.events import RequestError
+from tokenloom.llm import LLM
+from tokenloom.logs import set_up_logging
+
+_CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])  # an answer must not drive the terminal
+
+
+def run(arguments: Sequence[str]) -> int:
+    settings = Sources("chat", [EngineSettings], arguments).models()[0]
+    set_up_logging("warning", as_json=False)
+    messages: list[dict[str, str]] = []
+    with LLM(settings.model, **settings.model_dump(exclude_unset=True, exclude={"model"})) as llm:
+        print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            try:
+                text = input("> " if sys.stdin.isatty() else "").strip()
+            except EOFError:
+                return 0
+            if text == "/clear":
+                messages.clear()
+            elif text:
+                messages += _exchange(llm, messages, text)
+
+
+def _exchange(llm: LLM, earlier: list[dict[str, str]], text: str) -> list[dict[str, str]]:
+    question, answer = {"role": "user", "content": text}, ""
+    try:
+        for piece in llm.stream([*earlier, question]):
+            answer += piece
+            print(piece.translate(_CONTROLS), end="", flush=True)
+    except KeyboardInterrupt:
+        pass
+    except RequestError as error:
+        print(error, file=sys.stderr)
+        return []
+    print("\n")
+    return [question, {"role": "assistant", "content": answer}]

@@ -1,0 +1,160 @@
+"""The one address: it checks keys, picks a replica, and passes its answer on."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenloom.api.access import read_keys
+from tokenloom.api.app import guarded
+from tokenloom.api.bodies import dump, json_response, parse_body, receive_body
+from tokenloom.api.errors import HttpError, classify, error_body
+from tokenloom.api.generation import until_hang_up
+from tokenloom.api.settings import ServerSettings
+from tokenloom.cluster.routing import Router, fingerprints, holder_of
+from tokenloom.events import RequestError
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 5.0  # Ray holds a call to a dead replica until it is back; we try another instead
+_PING_SECONDS = 1.0
+_PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "owner")
+
+
+class _Delegation(Response):
+    """Ray Serve runs a response as an ASGI application, which gives ours the whole exchange."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+class Gateway:
+    def __init__(self, replicas: Sequence[Any], settings: ServerSettings, slack: int) -> None:
+        self._replicas = replicas
+        self._settings = settings
+        self._router = Router(len(replicas), slack, settings.routing == "prefix")
+        self._suspects: dict[int, asyncio.Task[None]] = {}  # replicas that are down, and the tasks that await them
+        self._app = guarded(self._handle, read_keys(settings), settings)
+
+    async def __call__(self, request: Request) -> Response:
+        return _Delegation(self._app)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            data = await receive_body(Request(scope, receive), self._settings.max_body_size)
+            if scope["path"] == "/metrics":
+                await Response(await self._metrics(scope), media_type=CONTENT_TYPE_PLAIN_0_0_4)(scope, receive, send)
+            else:
+                await until_hang_up(receive, self._forward(scope, data, send))
+        except Exception as error:
+            failure = classify(error)
+            await json_response(error_body(failure, scope["path"]), failure.status, failure.headers)(
+                scope, receive, send
+            )
+
+    def _inspect(self, scope: Scope, data: bytes) -> tuple[int | None, list[bytes]]:
+        try:
+            body = parse_body(data, self._settings.max_json_depth) if data else {}
+        except RequestError:  # a replica will say what is wrong with it
+            body = {}
+        return holder_of(scope["path"], body), fingerprints(scope["owner"] or "", body)
+
+    async def _forward(self, scope: Scope, data: bytes, send: Send) -> None:
+        holder, prints = await asyncio.to_thread(self._inspect, scope, data)
+        while healthy := [index for index in range(len(self._replicas)) if index not in self._suspects]:
+            index = holder if holder is not None and holder in healthy else self._router.pick(prints, healthy)
+            async with self._call(index, scope, data) as messages:
+                if messages is not None:
+                    return await self._pass_on(index, messages, scope["path"], send)
+        raise HttpError(503, "no replica is available", headers={"Retry-After": "5"})
+
+    @contextlib.asynccontextmanager
+    async def _call(self, index: int, scope: Scope, data: bytes) -> AsyncIterator[AsyncIterator[Message] | None]:
+        """Gives None if the replica does not take the request."""
+        inner = {name: scope.get(name) for name in _PASSED_ON} | {"headers": [(b"host", b"replica")], "root_path": ""}
+        messages = self._replicas[index].options(stream=True).relay.remote(inner, data)
+        self._router.load[index] += 1
+        try:
+            accepted = asyncio.ensure_future(anext(messages))
+            await asyncio.wait([accepted], timeout=_PATIENCE_SECONDS)
+            taken = accepted.done() and not accepted.cancelled() and accepted.exception() is None
+            if not taken:
+                accepted.cancel()
+                self._suspect(index)
+            yield messages if taken else None
+        finally:
+            self._router.load[index] -= 1
+            messages.cancel()
+
+    async def _pass_on(self, index: int, messages: AsyncIterator[Message], path: str, send: Send) -> None:
+        started, events = False, 0
+        try:
+            async for message in messages:
+                started, events = True, events + message.get("body", b"").count(b"\n\n")
+                await send(message)
+        except Exception as error:
+            log.warning("Replica %d failed in mid-request: %s", index, type(error).__name__)
+            self._suspect(index)
+            failure = HttpError(502, "the replica that was answering has failed")
+            if not started:
+                raise failure from None
+            await send({"type": "http.response.body", "body": _error_event(failure, path, events)})
+
+    def _suspect(self, index: int) -> None:
+        async def await_recovery() -> None:
+            while index in self._suspects:
+                with contextlib.suppress(Exception):
+                    await self._replicas[index].ping.remote()
+                    del self._suspects[index]
+                await asyncio.sleep(_PING_SECONDS)
+
+        if index not in self._suspects:
+            self._suspects[index] = asyncio.create_task(await_recovery())
+
+    async def _metrics(self, scope: Scope) -> bytes:
+        """Every replica's, each with a `replica` label."""
+        families: dict[str, Metric] = {}
+        for index in [index for index in range(len(self._replicas)) if index not in self._suspects]:
+            async with self._call(index, scope, b"") as messages:
+                text = b"".join([message.get("body", b"") async for message in messages]) if messages else b""
+            for family in text_string_to_metric_families(text.decode()):
+                samples = [
+                    sample._replace(labels={**sample.labels, "replica": str(index)}) for sample in family.samples
+                ]
+                families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                ).samples += samples
+        return generate_latest(SimpleNamespace(collect=families.values))
+
+
+def _error_event(failure: HttpError, path: str, events: int) -> bytes:
+    if path == "/v1/responses":
+        event = {
+            "type": "error",
+            "code": "server_error",
+            "message": failure.message,
+            "param": None,
+            "sequence_number": events,
+        }
+    else:
+        event = error_body(failure, path)
+    return (
+        (b"event: error\n" if "type" in event else b"")
+        + b"data: "
+        + dump(event)
+        + b"\n\n"
+        + b"data: [DONE]\n\n" * path.endswith("completions")
+    )

@@ -1,0 +1,49 @@
+"""One whole server, without its socket and its keys, as a Ray Serve replica."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.types import Message, Scope
+
+from tokenloom.api.app import create_routes
+from tokenloom.api.settings import ServerSettings
+from tokenloom.cluster.routing import id_tag
+from tokenloom.engine.catalog import Catalog
+from tokenloom.engine.settings import EngineSettings
+from tokenloom.events import EngineError
+from tokenloom.logs import set_up_logging
+
+
+class Replica:
+    def __init__(self, index: int, models: list[EngineSettings], settings: ServerSettings) -> None:
+        set_up_logging(settings.log_level, settings.log_json)
+        self._catalog = Catalog(models, settings.max_loaded_models)
+        self._catalog.preload(lambda share: None)
+        self._app = create_routes(self._catalog, settings, bool(settings.api_key), id_tag(index))
+
+    async def check_health(self) -> None:
+        if self._catalog.has_failed:
+            raise EngineError("the engine has failed")
+
+    async def ping(self) -> None:
+        await self.check_health()
+
+    async def relay(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        """An acknowledgement, then the application's messages. Cancelling it is a hang-up."""
+        outbox: asyncio.Queue[Message] = asyncio.Queue(4)
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+
+        async def run() -> None:
+            with contextlib.suppress(Exception):  # the application has logged it, and answered with a 500
+                await self._app(scope, inbox.get, outbox.put)
+            await outbox.put({})
+
+        task = asyncio.create_task(run())
+        try:
+            yield {"type": "accepted"}
+            while message := await outbox.get():
+                yield message
+        finally:
+            task.cancel()

@@ -1,0 +1,67 @@
+"""Which replica gets a request."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_REMEMBERED = 200_000
+_PIECE = 256  # characters of a raw prompt in each fingerprint
+_MOST_PIECES = 512
+_STORED_ID = re.compile(r"resp_r(\d{1,6})x")
+
+
+def id_tag(replica: int) -> str:
+    """A stored response's id says which replica holds it, so the gateway has nothing to remember."""
+    return f"r{replica}x"
+
+
+def holder_of(path: str, body: Mapping[str, Any]) -> int | None:
+    found = _STORED_ID.match(str(body.get("previous_response_id") or path.rpartition("/")[2]))
+    return int(found[1]) if found else None
+
+
+def fingerprints(owner: str, body: Mapping[str, Any]) -> list[bytes]:
+    """One for each longer prefix of the request's prompt."""
+    content = body.get("messages") or body.get("input") or body.get("prompt") or []
+    if isinstance(content, str) or (isinstance(content, list) and content and isinstance(content[0], int)):
+        content = [content[start : start + _PIECE] for start in range(0, len(content), _PIECE)]
+    head = [owner, *(body.get(name) for name in ("model", "cache_salt", "tools", "system", "instructions"))]
+    digest, prints = hashlib.blake2b(json.dumps(head).encode(), digest_size=12), []
+    for piece in content if isinstance(content, list) else ():
+        digest.update(json.dumps(piece).encode())
+        prints.append(digest.digest())
+    return prints[:1] + prints[1:][-_MOST_PIECES:]
+
+
+class Router:
+    """A conversation returns to its replica unless that has `slack` more open requests than the least busy."""
+
+    def __init__(self, replicas: int, slack: int, by_prefix: bool) -> None:
+        self.load = [0] * replicas
+        self._slack = slack
+        self._by_prefix = by_prefix
+        self._turns = itertools.count()
+        self._seen: OrderedDict[bytes, int] = OrderedDict()
+
+    def pick(self, prints: list[bytes], healthy: Collection[int]) -> int:
+        turn, order = next(self._turns), sorted(healthy)
+        order = order[turn % len(order) :] + order[: turn % len(order)]
+        if not self._by_prefix:
+            return order[0]
+        chosen = min(order, key=self.load.__getitem__)
+        known = [(depth, self._seen[mark]) for depth, mark in enumerate(prints) if self._seen.get(mark) in healthy]
+        if known:
+            # A shared system message alone is soon cached everywhere, so it only breaks ties.
+            depth, home = known[-1]
+            slack = self._slack if depth > 0 or len(prints) != 2 else 0
+            chosen = home if self.load[home] <= self.load[chosen] + slack else chosen
+        for mark in prints:
+            self._seen[mark] = chosen
+            self._seen.move_to_end(mark)
+        while len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return chosen

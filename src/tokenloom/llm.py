@@ -1,0 +1,161 @@
+"""Tokenloom inside a Python program."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, NamedTuple, Self, overload
+
+from pydantic import BaseModel, ValidationError
+
+from tokenloom.engine.intake import Conversation, Raw
+from tokenloom.engine.model import load_model
+from tokenloom.engine.settings import EngineSettings
+from tokenloom.engine.stream import Stream
+from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, SetupError, Token, Usage
+from tokenloom.options import Body, read_options
+from tokenloom.progress import progress_bar
+from tokenloom.text.messages import read_messages
+
+Messages = Sequence[Mapping[str, Any]]
+Schema = type[BaseModel] | Mapping[str, Any]
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)  # if logprobs were asked for
+    prompt_tokens: list[Token] = field(default_factory=list)  # if prompt_logprobs were
+    finish_reason: str = ""
+    usage: Usage | None = None
+    parsed: Any = None  # an instance of the pydantic class, if the answer is a whole one
+
+
+class LLM:
+    """A loaded model. `settings` are the flags of `tokenloom serve`; a method's `options` are a request's fields.
+
+    A list of prompts runs as one batch and gives a list of answers. Any thread may call it.
+    """
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        try:
+            checked = EngineSettings.model_validate({"model": str(model), **settings})
+        except ValidationError as error:
+            raise SetupError(f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}") from None
+        with progress_bar(f"Loading {model}") as progress:
+            self._model = load_model(checked, progress)
+        self._at_once = checked.max_choices
+
+    @overload
+    def chat(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Answer: ...
+    @overload
+    def chat(
+        self, messages: Sequence[str | Messages], schema: Schema | None = None, **options: Any
+    ) -> list[Answer]: ...
+    def chat(self, messages: Any, schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
+        """A conversation is a list of messages, or just the user's text."""
+        is_one = isinstance(messages, str) or (bool(messages) and isinstance(messages[0], Mapping))
+        answers = self._run([_conversation(item) for item in ([messages] if is_one else messages)], schema, options)
+        return answers[0] if is_one else answers
+
+    @overload
+    def complete(self, prompt: str, schema: Schema | None = None, **options: Any) -> Answer: ...
+    @overload
+    def complete(self, prompt: list[str], schema: Schema | None = None, **options: Any) -> list[Answer]: ...
+    def complete(self, prompt: str | list[str], schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
+        answers = self._run([Raw(item) for item in ([prompt] if isinstance(prompt, str) else prompt)], schema, options)
+        return answers[0] if isinstance(prompt, str) else answers
+
+    @overload
+    def score(self, text: str) -> list[Token]: ...
+    @overload
+    def score(self, text: list[str]) -> list[list[Token]]: ...
+    def score(self, text: str | list[str]) -> list[Token] | list[list[Token]]:
+        """Each token of a text with its logprob, which is None for the first."""
+        answers = self.complete([text] if isinstance(text, str) else text, max_tokens=0, prompt_logprobs=0)
+        return answers[0].prompt_tokens if isinstance(text, str) else [answer.prompt_tokens for answer in answers]
+
+    def stream(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Iterator[str]:
+        """The text of a chat answer, as it comes. Leaving the loop cancels the rest."""
+        with closing(self._submit([_conversation(messages)], schema, options)) as stream:
+            for batch in stream:
+                yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
+
+    def close(self) -> None:
+        self._model.engine.stop()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_model"):
+            self._model.engine.stop(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _submit(self, inputs: Sequence[Conversation | Raw], schema: Schema | None, fields: Mapping[str, Any]) -> Stream:
+        shape = (
+            {}
+            if schema is None
+            else {"guided_json": dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()}
+        )
+        body = Body({**fields, **shape})
+        name = body.optional("model", str) or self._model.name
+        if name not in (self._model.name, *self._model.adapters):
+            raise RequestError(f"no adapter is named {name!r}", "model")
+        model = self._model.variant(name)
+        options = read_options(body, model.defaults)
+        if unknown := body.ignored():
+            raise RequestError(f"{unknown[0]} is not an option", unknown[0])
+        if options.n != 1:
+            raise RequestError("for several answers, pass the prompt several times", "n")
+        prepared = model.intake.prepare(inputs, options, None, model.adapter)
+        if prepared.ignored:
+            warnings.warn(f"these have no effect here: {', '.join(prepared.ignored)}", stacklevel=4)
+        return model.engine.submit(prepared.choices)
+
+    def _run(
+        self, inputs: Sequence[Conversation | Raw], schema: Schema | None, fields: Mapping[str, Any]
+    ) -> list[Answer]:
+        answers, done = [Answer() for _ in inputs], 0
+        with progress_bar("Generating") as progress:
+            for first in range(0, len(inputs), self._at_once):
+                with closing(self._submit(inputs[first : first + self._at_once], schema, fields)) as stream:
+                    for event in (event for batch in stream for event in batch):
+                        _fold(answers[first + event.choice], event, schema)
+                        done += isinstance(event, Finish)
+                        if len(inputs) > 1:
+                            progress(done / len(inputs))
+        return answers
+
+
+def _conversation(messages: str | Messages) -> Conversation:
+    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(item) for item in messages]
+    return Conversation(read_messages(Body({"messages": listed})))
+
+
+def _fold(answer: Answer, event: Event, schema: Schema | None) -> None:
+    (answer.prompt_tokens if isinstance(event, Prompt) else answer.tokens).extend(event.tokens)
+    if isinstance(event, Reasoning):
+        answer.reasoning += event.text
+    elif isinstance(event, CallPiece):
+        name, arguments = ToolCall(event.name, "") if event.name else answer.tool_calls.pop()
+        answer.tool_calls.append(ToolCall(name, arguments + event.arguments))
+    elif not isinstance(event, Finish):
+        answer.text += event.text
+    else:
+        answer.finish_reason, answer.usage = event.reason, event.usage
+        if isinstance(schema, type) and not answer.tool_calls:
+            with suppress(ValidationError):  # cut short, or refused by a validator that no schema can express
+                answer.parsed = schema.model_validate_json(answer.text)

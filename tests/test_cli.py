@@ -7,7 +7,7 @@ import pytest
 
 from support import models
 from support.client import CAT, CHAT, TEXT, force
-from support.server import serving
+from support.server import ROOT, serving
 from tokenloom.api.access import read_keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli import main
@@ -103,3 +103,8 @@ def test_strictness_defaults_and_ctrl_c_in_a_long_prompt():
             assert client.process.wait(10) == 0
             assert b"shutting down" in stream.makefile("rb").read()
         assert "Traceback" not in client.log.read_text()
+
+
+def test_the_reference_page_is_up_to_date():
+    lines = runpy.run_path(str(ROOT / "docs/generate.py"))["lines"]
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == "\n".join(lines()) + "\n"

@@ -146,6 +146,11 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(compiled, tokeni
     assert accepts(grammar, tokenizer, '{"a": {"a": {}}}')
 
 
+def test_compiling_has_a_time_limit(tokenizer):
+    with pytest.raises(RequestError, match="seconds to compile"):
+        Compiler(tokenizer, seconds=0).compile(OutputFormat("json", Garden.model_json_schema()), Layout())
+
+
 def test_a_failure_in_mid_answer_raises(compiled, tokenizer):
     grammar, _ = compiled("[ab]+", "regex")
     with pytest.raises(RequestError, match="cannot be followed"):

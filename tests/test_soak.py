@@ -79,9 +79,7 @@ def test_soak(request):
         client.wait_running(0)
         early, late = max(rss for at, rss in memory if at < seconds / 2), max(rss for _, rss in memory)
         preemptions = client.metric("num_preemptions_total")
-        print(
-            f"{len(memory)} requests, {compared} compared, {preemptions} preempted; {early >> 20} to {late >> 20} MB"
-        )
+        print(f"{len(memory)} requests, {compared} compared, {preemptions} preempted; {early >> 20} to {late >> 20} MB")
         assert (
             client.metric("kv_cache_usage_perc")
             == client.metric("num_requests_waiting")

@@ -45,6 +45,7 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
             _application(serve, [m.model_copy(update={"threads": threads}) for m in models], settings), name="tokenloom"
         )
     except Exception as error:  # Ray has no narrower one, and wraps a replica's own in a traceback
+        ray.shutdown()
         raise SetupError(f"the replicas could not start: {str(error).strip().rpartition(chr(10))[2][:400]}") from None
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: stopped.set())

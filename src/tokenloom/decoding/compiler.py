@@ -48,9 +48,10 @@ class _Tokens:
 
 
 class Compiler:
-    def __init__(self, tokenizer: Tokenizer, most_characters: int = 1 << 22) -> None:
+    def __init__(self, tokenizer: Tokenizer, most_characters: int = 1 << 22, seconds: float = 60.0) -> None:
         self._tokenizer = tokenizer
         self._most_characters = most_characters
+        self._seconds = seconds
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, Compiled] = OrderedDict()
 
@@ -63,7 +64,10 @@ class Compiler:
         with self._lock:
             compiled = self._cache.pop(key, None)
         if compiled is None or compiled.uses >= _MOST_USES:
-            compiled = with_stack_for(len(key), lambda: self._build_or_explain(key, output, layout))
+            try:
+                compiled = with_stack_for(len(key), self._seconds, lambda: self._build_or_explain(key, output, layout))
+            except TimeoutError:
+                raise RequestError(f"{param} took longer than {self._seconds} seconds to compile", param) from None
         with self._lock:
             compiled.uses += 1
             self._cache[key] = compiled

@@ -71,7 +71,7 @@ class Intake:
         self._processors = processors
         self._baseline = baseline
         self._stats = stats
-        self._compiler = Compiler(tokenizer, settings.max_grammar_size)
+        self._compiler = Compiler(tokenizer, settings.max_grammar_size, settings.max_grammar_seconds)
 
     def prepare(
         self, inputs: Sequence[Conversation | Raw], options: Options, owner: Hashable = None, adapter: int = 0

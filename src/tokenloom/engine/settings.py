@@ -98,6 +98,8 @@ class EngineSettings(BaseModel):
     """Limit on the alternatives for each token."""
     max_grammar_size: int = Field(default=2_000_000, ge=1)
     """Limit on the characters in a request's schemas and grammars."""
+    max_grammar_seconds: float = Field(default=20.0, gt=0)
+    """Limit on the time that they may take to compile."""
     max_template_seconds: float = Field(default=10.0, gt=0)
     """Limit on the time that the chat template may take."""
     max_template_output: int = Field(default=1 << 26, ge=1)

@@ -38,8 +38,8 @@ def lines() -> Iterator[str]:
         yield f"| `{shown}` | {code(others)} | {default} | {bounds(info)} | {info.description} |"
     yield "\n## Flags\n"
     yield (
-        "`--max-model-len` is also `TOKENLOOM_MAX_MODEL_LEN`, and `max_model_len` in a `--config` TOML file. A flag beats\n"
-        "the environment, which beats the file. `--no-` turns a switch off.\n"
+        "`--max-model-len` is also `TOKENLOOM_MAX_MODEL_LEN`, and `max_model_len` in a `--config` TOML file.\n"
+        "A flag beats the environment, which beats the file. `--no-` turns a switch off.\n"
     )
     yield "| Flag | Meaning |\n|---|---|"
     for name, info in (EngineSettings.model_fields | ServerSettings.model_fields).items():

@@ -1,5 +1,6 @@
 """Settings, start-up and shut-down."""
 
+import runpy
 import signal
 import socket
 
@@ -73,6 +74,7 @@ def test_a_key_file_as_editors_save_it(tmp_path, encoding):
         (["m", "--threads", "many"], "--threads"),
         (["m", "--quantization", "q1"], "q8_0"),
         (["m", "--nonsense"], "--nonsense"),
+        (["--model", "m", "--api-key", "one", "two"], "an argument too many"),
         (["m", "--api-key", ""], "API key"),
         (["m", "--defaults", '{"temprature": 1}'], "temprature"),
         (["m", "--config", "missing.toml"], "missing.toml"),

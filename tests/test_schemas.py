@@ -12,7 +12,7 @@ import pytest
 
 from support.client import record
 from support.grammars import accepts, text_of, wander
-from tokenloom.decoding.closing import Closer
+from tokenloom.decoding.closing import Closer, literals_in
 from tokenloom.decoding.compiler import Compiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.events import RequestError
@@ -169,6 +169,40 @@ def test_any_path_closes_validly_in_time(compiled, tokenizer, schema, thinking):
         assert len(tokens) <= room
         answer = text_of(tokens, tokenizer).split("</think>", 1)[-1] if thinking else text_of(tokens, tokenizer)
         jsonschema.validate(json.loads(answer), schema)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        *({"format": name} for name in ("email", "uri", "uuid", "date-time", "hostname", "ipv6", "duration")),
+        *(
+            {"pattern": text}
+            for text in ("foo", r"^.*\.json$", r"^[^@]+@[^@]+\.[a-z]{2,}$", r"^[^\]]*$", r"^\d{3}-\d{4}$")
+        ),
+        {"minLength": 90},
+    ],
+    ids=str,
+)
+def test_strings_with_rules_close_in_time(compiled, tokenizer, rule):
+    schema = record(a=STRING | rule, b=INTEGER)
+    grammar, closer = compiled(schema)[0], Closer(tokenizer, [], list(literals_in(schema, False)))
+    for seed in range(2):
+        plan = closer.first(grammar, 50)
+        text = text_of(
+            wander(Guide(Constraints(grammar, None, None, closer, plan), tokenizer, 50), tokenizer, seed), tokenizer
+        )
+        assert len(plan) <= 50 and accepts(grammar, tokenizer, text)
+
+
+def test_a_regex_and_a_recursive_union_can_be_closed(compiled, tokenizer):
+    assert (
+        tokenizer.decode(
+            Closer(tokenizer, [], list(literals_in(r"[^.]*END\.", True))).first(compiled(r"[^.]*END\.", "regex")[0], 9)
+        )
+        == "END."
+    )
+    grammar, _ = compiled({"anyOf": [record(a={"$ref": "#"}, b={"$ref": "#"}), record(z=INTEGER)]})
+    assert json.loads(tokenizer.decode(Closer(tokenizer, []).first(grammar, 8))).keys() == {"z"}
 
 
 def test_the_shortest_answer_is_searched_for(compiled, tokenizer):

@@ -85,3 +85,10 @@ def test_errors_have_anthropics_shape(server):
         post(server, MESSAGES, stream=True, logits_processors=[{"name": "misbehave", "args": {"how": "nan"}}])
     )[-1]
     assert (last["type"], last["error"]["type"]) == ("error", "api_error")
+
+
+def test_a_changing_billing_line_does_not_spoil_the_prefix(server):
+    for number in range(2):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={number}", "Be kind.")]
+        response = post(server, MESSAGES, system=system, max_tokens=1)
+    assert (response.json()["usage"]["input_tokens"], response.headers["x-ignored-fields"]) == (1, "system[0]")

@@ -39,6 +39,11 @@ def test_the_template_and_the_facts(server):
     assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 2048
 
 
+def test_llama_cpps_mixed_prompt_and_uncapped_answer(server):
+    answer = server.post("/completion", prompt=[CAT, " dog dog", CAT], max_tokens=-1, stop=[" "]).json()
+    assert (answer["tokens_evaluated"], answer["stop_type"]) == (4, "word")
+
+
 def test_infill_needs_the_tokens_for_it(server, tmp_path):
     assert server.refused(TEXT, suffix="x")["param"] == "suffix"
     models.save_tiny(tmp_path, vocab_size=49155)
@@ -89,5 +94,5 @@ def test_the_openapi_document_lists_real_routes_that_need_the_key(server):
     assert document["components"]["schemas"]["Options"]["properties"]["top_p"]["maximum"] == 1
     with httpx.Client(base_url=server.url, trust_env=False) as anonymous:
         for path, method in ((path, method) for path, methods in document["paths"].items() for method in methods):
-            assert anonymous.request(method, path).status_code == (200 if path == "/health" else 401)
+            assert anonymous.request(method, path).status_code == (200 if path.endswith("/health") else 401)
             assert "Not Found" not in server.http.request(method, path).text

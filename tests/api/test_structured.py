@@ -7,6 +7,7 @@ from support.client import (
     CHAT,
     FLAG,
     NEWLINE,
+    PING,
     SPACE,
     TAB,
     force,
@@ -112,3 +113,13 @@ def test_the_sdk_parses_a_pydantic_model(server):
 
     reply = server.sdk().chat.completions.parse(**server.body(CHAT, max_tokens=150), response_format=Room)
     assert isinstance(reply.choices[0].message.parsed, Room)
+
+
+def test_a_continued_message_counts_as_the_start_of_the_answer(server):
+    messages = [*user("Hi"), {"role": "assistant", "content": '{"ok": '}]
+    valid('{"ok": ' + server.one(CHAT, messages=messages, continue_final_message=True, guided_json=FLAG).text, FLAG)
+
+
+def test_a_format_that_a_required_call_overrules_is_named(server):
+    response = server.post(CHAT, tools=[PING], tool_choice="required", guided_regex="a", max_tokens=1)
+    assert response.headers["x-ignored-fields"] == "guided_regex"

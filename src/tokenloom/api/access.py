@@ -16,10 +16,12 @@ from tokenloom.api.settings import ServerSettings
 from tokenloom.events import SetupError
 from tokenloom.models.folder import read_text
 
+HEALTH_PATHS = ("/health", "/v1/health")
+
 
 def is_public(path: str) -> bool:
     """Every other path needs a key. The playground's files hold no data; the page asks for the key itself."""
-    return path in ("/health", "/") or path.startswith("/playground/")
+    return path in (*HEALTH_PATHS, "/") or path.startswith("/playground/")
 
 
 def is_loopback(host: str) -> bool:
@@ -55,7 +57,7 @@ class Access:
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"]
         owner = self._owner(headers)
-        if path == "/health" or (owner is None and is_public(path)):
+        if path in HEALTH_PATHS or (owner is None and is_public(path)):
             error = None
         elif owner is None:
             message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`"

@@ -25,6 +25,8 @@ _BOOKKEEPING = (
     "user_profile_id",
     "workspace_id",
 )
+# Claude Code starts its system prompt with this and a changing hash, which would spoil every prefix.
+BILLING_LINE = "x-anthropic-billing-header:"
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each type of block: the type of its deltas, and their field.
@@ -40,7 +42,7 @@ class MessageExchange(NamedEvents):
         body.accept(_BOOKKEEPING)
         self.streams = bool(body.optional("stream", bool))
         body.required("messages", list)
-        messages = [{"role": "system", "content": system}] if (system := read_content(body, "system")) else []
+        messages = [{"role": "system", "content": system}] if (system := _read_system(body)) else []
         messages += [message for item in body.each("messages") for message in _read_message(item)]
         self.inputs = [Conversation(messages)]
         is_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -145,6 +147,33 @@ def _parsed(arguments: str) -> Any:
         return {}
 
 
+def _read_system(body: Body) -> str:
+    if not isinstance(body.take("system"), list):
+        return read_content(body, "system")
+    texts = []
+    for block in body.each("system"):
+        if (text := read_part(block)).startswith(BILLING_LINE) and "\n" not in text.strip():
+            block.drop()
+        else:
+            texts.append(text)
+    return "\n".join(texts)
+
+
+def _read_block(block: Body) -> str:
+    if block.take("type") == "tool_reference":
+        return f"The tool {block.required('tool_name', str)} is available."
+    if block.take("type") == "document" and (source := block.inner("source")).take("type") == "text":
+        source.accept(["media_type"])
+        return "\n".join(filter(None, (block.optional("title", str), source.optional("data", str))))
+    return read_part(block)
+
+
+def _read_result(block: Body) -> str:
+    is_list = isinstance(block.take("content"), list)
+    text = "\n".join(map(_read_block, block.each("content"))) if is_list else read_content(block)
+    return f"Error: {text}" if block.take("is_error") else text
+
+
 def _read_message(item: Body) -> list[Message]:
     """Tool results come inside a user's message, and become messages of their own before it."""
     message: Message = {"role": read_role(item)}
@@ -152,11 +181,15 @@ def _read_message(item: Body) -> list[Message]:
         return [message | {"content": read_content(item)}]
     results, texts = [], []
     for block in item.each("content"):
-        block.accept(("cache_control", "signature", "is_error", "caller", "parsed_output"))
+        block.accept(("cache_control", "signature", "caller", "parsed_output"))
         match block.optional("type", str):
             case "tool_result":
                 results.append(
-                    {"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": read_content(block)}
+                    {
+                        "role": "tool",
+                        "tool_call_id": block.required("tool_use_id", str),
+                        "content": _read_result(block),
+                    }
                 )
             case "tool_use":
                 call = tool_call(block.optional("id", str), block.required("name", str), block.optional("input", dict))
@@ -166,7 +199,7 @@ def _read_message(item: Body) -> list[Message]:
             case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":
                 block.drop()
             case _:
-                texts.append(read_part(block))
+                texts.append(_read_block(block))
     return results + ([message | {"content": "\n".join(texts)}] if texts or not results else [])
 
 

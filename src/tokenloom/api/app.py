@@ -17,9 +17,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from tokenloom.api import tokens
-from tokenloom.api.access import Access
+from tokenloom.api.access import HEALTH_PATHS, Access
 from tokenloom.api.anthropic import MessageExchange
-from tokenloom.api.bodies import json_response
+from tokenloom.api.bodies import json_response, large_json_response
 from tokenloom.api.chat import ChatExchange
 from tokenloom.api.completions import CompletionExchange
 from tokenloom.api.errors import classify, error_body
@@ -105,7 +105,8 @@ def _lookups(service: Service, retrieval: Retrieval) -> list[Route]:
                 if method == "POST"
                 else Body({"model": request.query_params.get("model")})
             )
-            return json_response(await answer(body), headers=service.ignored_headers(body))
+            result = await answer(body)
+            return await large_json_response(lambda: result, service.ignored_headers(body))
 
         return Route(path, endpoint, methods=[method])
 
@@ -141,7 +142,7 @@ def _about(service: Service, retrieval: Retrieval) -> list[Route]:
     return [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", one_model),
-        Route("/health", health),
+        *(Route(path, health) for path in HEALTH_PATHS),
         Route("/metrics", metrics),
     ]
 

@@ -1,8 +1,9 @@
 """Reading and writing JSON bodies."""
 
+import asyncio
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from tokenloom.events import RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ITEMS_AT_ONCE = 64
 _LONGEST_HEADER = 2000
 
 
@@ -27,6 +29,24 @@ def dump(value: Any) -> bytes:
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(dump(value), status, headers, "application/json")
+
+
+async def large_json_response(make: Callable[[], Any], headers: Mapping[str, str]) -> Response:
+    """Made on a thread and written in pieces, since one call to the encoder holds the GIL throughout."""
+    return Response(await asyncio.to_thread(lambda: _dump_in_pieces(make())), 200, headers, "application/json")
+
+
+def _dump_in_pieces(value: Any, depth: int = 6) -> bytes:
+    if isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
+        pieces = (dump(value[start : start + _ITEMS_AT_ONCE])[1:-1] for start in range(0, len(value), _ITEMS_AT_ONCE))
+        return b"[" + b",".join(pieces) + b"]"
+    if isinstance(value, list) and depth:
+        return b"[" + b",".join(_dump_in_pieces(item, depth - 1) for item in value) + b"]"
+    if isinstance(value, dict) and depth > 1:
+        return (
+            b"{" + b",".join(dump(key) + b":" + _dump_in_pieces(item, depth - 1) for key, item in value.items()) + b"}"
+        )
+    return dump(value)
 
 
 async def receive_body(request: Request, most_bytes: int) -> bytes:

@@ -25,6 +25,8 @@ class ChatExchange(ChoicesExchange):
         self.inputs = [Conversation(read_messages(body))]
         # The older fields have room for one call, and are answered in the older shape.
         self._older = body.take("functions") is not None and body.take("tools") is None
+        if body.take("functions") and not self._older:
+            body.drop("functions")
         self.options = read_options(
             body, model.defaults, {"parallel_tool_calls": (False, "functions")} if self._older else None
         )

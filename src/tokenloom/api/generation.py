@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from tokenloom.api.bodies import json_response
+from tokenloom.api.bodies import json_response, large_json_response
 from tokenloom.api.errors import classify, error_body
 from tokenloom.api.metrics import Timing
 from tokenloom.api.service import Service
@@ -78,7 +78,7 @@ class GenerationRoute:
                 timing.see(events)
                 for event in events:
                     exchange.take(event)
-            response = json_response(exchange.whole(), 200, headers)
+            response = await large_json_response(exchange.whole, headers)
             timing.status = 200
             await response(scope, receive, send)
         finally:

@@ -17,17 +17,25 @@ def _rendered(body: Body, model: Model) -> str:
     return model.intake.render(Conversation(read_messages(body)), read_options(body, model.defaults)).text
 
 
+def _bounded(text: str, model: Model) -> str:
+    """Tokenizing takes some hundred bytes of memory for each character."""
+    most = max(1 << 20, 16 * model.intake.context)
+    if len(text) > most:
+        raise RequestError(f"the text has {len(text)} characters; the limit for tokenizing is {most}")
+    return text
+
+
 def _tokens(body: Body, model: Model) -> list[int]:
     tokenizer = model.intake.tokenizer
     flags = [body.optional(name, bool) for name in ("add_special_tokens", "add_special", "add_bos_token")]
     if body.take("messages") is not None:
-        return tokenizer.encode_shielded(_rendered(body, model))
+        return tokenizer.encode_shielded(_bounded(_rendered(body, model), model))
     if isinstance(body.raw("text"), list):  # TabbyAPI's way to send a conversation
-        return tokenizer.encode_shielded(_rendered(Body({"messages": body.raw("text")}), model))
+        return tokenizer.encode_shielded(_bounded(_rendered(Body({"messages": body.raw("text")}), model), model))
     name = next((name for name in ("prompt", "content", "text", "input") if body.raw(name) is not None), None)
     if name is None:
         raise RequestError("prompt (or content, text, input or messages) is required", "prompt")
-    text = body.optional(name, str) or ""
+    text = _bounded(body.optional(name, str) or "", model)
     if body.take("parse_special") is False or body.take("encode_special_tokens") is False:
         return tokenizer.encode_fragment(text)
     return tokenizer.encode(text, next((flag for flag in flags if flag is not None), name != "content"))
@@ -70,7 +78,9 @@ def count_message_tokens(body: Body, model: Model) -> Json:
     assert isinstance(conversation, Conversation)
     return {
         "input_tokens": len(
-            model.intake.tokenizer.encode_shielded(model.intake.render(conversation, exchange.options).text)
+            model.intake.tokenizer.encode_shielded(
+                _bounded(model.intake.render(conversation, exchange.options).text, model)
+            )
         )
     }
 

@@ -71,8 +71,11 @@ class LlamaCppBackend:
             or checkpoint.config.get("is_causal") is False
         ):
             raise SetupError(f"{name} is not a causal language model")
-        context, pages = self._size(name, capacity, weight_bytes)
-        own = self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads))
+        context, pages = self._size(checkpoint, capacity, weight_bytes)
+        # How much a GPU has free is known only by trying.
+        while not (own := llama.llama_init_from_model(model, _context_settings(context, pages, threads))) and pages > 1:
+            pages //= 2
+        self._context = own
         if not own:
             raise SetupError(f"libllama cannot set up {name}; try a lower --max-model-len or --max-num-seqs")
         batch = self._batch = llama.llama_batch_init(_BATCH, 0, 1)
@@ -130,15 +133,15 @@ class LlamaCppBackend:
                     self._logits[output].nbytes,
                 )
 
-    def _size(self, name: str, capacity: Capacity, weight_bytes: int) -> tuple[int, int]:
+    def _size(self, checkpoint: Checkpoint, capacity: Capacity, weight_bytes: int) -> tuple[int, int]:
         """The context and the number of sequences."""
         model = self.model
         trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
         context = min(capacity.context or _USUAL_CONTEXT, trained)
-        head_size = llama.llama_model_n_embd(model) // max(llama.llama_model_n_head(model), 1)
+        head_size = checkpoint.config.get("head_dim") or 0
         token_bytes = max(4 * llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model) * head_size, 1)
         wanted = capacity.cache_tokens or context * min(capacity.sequences, _MOST_SEQUENCES)
-        tokens = machine.cache_pages(name, weight_bytes, token_bytes, wanted)
+        tokens = machine.cache_pages(checkpoint.name, weight_bytes, token_bytes, wanted)
         return min(context, tokens), max(min(tokens // context, llama.llama_max_parallel_sequences()), 1)
 
 

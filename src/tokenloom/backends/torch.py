@@ -32,7 +32,7 @@ class TorchBackend:
         draws: bool | None = None,
     ) -> None:
         name = checkpoint.name
-        torch.set_num_threads(threads or machine.physical_cores())
+        self._threads = threads or machine.physical_cores()
         try:
             self._device = torch.device(device or best_device())
             weight_bytes = sum(tensor.size for tensor in checkpoint.tensors.values()) * (
@@ -69,6 +69,8 @@ class TorchBackend:
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> "TorchBackend":
+        if torch.get_num_threads() != self._threads:  # the setting is a thread's own, and an encoder lowers the default
+            torch.set_num_threads(self._threads)
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []

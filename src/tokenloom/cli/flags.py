@@ -87,7 +87,14 @@ class Sources:
 
     def __init__(self, command: str, classes: Sequence[type[BaseModel]], arguments: Sequence[str]) -> None:
         self._fields = {name: info for kind in classes for name, info in kind.model_fields.items()}
-        given = vars(self._parser(command).parse_args(arguments))
+        parsed, stray = self._parser(command).parse_known_args(arguments)
+        given = vars(parsed)
+        if stray or (given["positional"] and "model" in given):  # a stray value may be a key, so it is not shown
+            flags = [word.partition("=")[0] for word in stray if word.startswith("-")]
+            cause = (
+                f"{flags[0]} is not a flag" if flags else "there is an argument too many; repeat a flag for each value"
+            )
+            raise SetupError(f"{cause} (see tokenloom {command} --help)")
         self.idle_flags: list[str] = given.pop("idle")
         if positional := given.pop("positional"):
             given["model"] = positional
@@ -190,7 +197,8 @@ def _flag(name: str) -> str:
 
 def _from_text(value: Any, info: FieldInfo, source: str) -> Any:
     if get_origin(info.annotation) is list:
-        return [part for item in ([value] if isinstance(value, str) else value) for part in item.split(",")]
+        items = [value] if isinstance(value, str) else value
+        return [part for item in items for part in (_json(item, source) if item.startswith('["') else item.split(","))]
     return _json(value, source) if get_origin(info.annotation) is dict else value
 
 

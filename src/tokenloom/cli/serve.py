@@ -63,6 +63,7 @@ def run(arguments: Sequence[str]) -> int:
     # What exists now lasts as long as the process, so collections need not walk it. And the engine should not
     # wait long for the GIL while another thread prepares a large request.
     gc.freeze()
+    gc.set_threshold(100_000, 50, 100)  # or parsing a large body spends most of its time collecting
     sys.setswitchinterval(0.001)
     _Server(config, catalog, settings.drain_seconds).run([listener])
     return 1  # it never started; a server that did leaves through `shutdown`

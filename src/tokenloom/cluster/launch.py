@@ -17,6 +17,7 @@ from tokenloom.events import SetupError
 
 log = logging.getLogger(__name__)
 
+_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _UNBOUNDED = 100_000  # Serve's default of 5 open requests would starve batching; the engine has its own queue
 
 
@@ -24,6 +25,7 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
     """Runs until a signal comes."""
     require_extra("ray", "--replicas")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or requests would lose their log lines
     if settings.ray_address is None:  # a cluster of our own has no business on the network
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
@@ -40,7 +42,7 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
     stopped = threading.Event()
     try:
         ray.init(**({"address": settings.ray_address} if settings.ray_address else local), logging_level="warning")
-        serve.start(http_options={"host": settings.host, "port": settings.port})
+        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
         serve.run(
             _application(serve, [m.model_copy(update={"threads": threads}) for m in models], settings), name="tokenloom"
         )
@@ -61,7 +63,7 @@ def _application(serve: Any, models: list[EngineSettings], settings: ServerSetti
         "max_ongoing_requests": _UNBOUNDED,
         "graceful_shutdown_timeout_s": settings.drain_seconds,
         "health_check_period_s": 2,
-        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+        "logging_config": _QUIET,
     }
     resources = {"num_cpus": models[0].threads, "num_gpus": settings.gpus_per_replica}
     replicas = [

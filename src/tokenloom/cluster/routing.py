@@ -29,7 +29,9 @@ def fingerprints(owner: str, body: Mapping[str, Any]) -> list[bytes]:
     content = body.get("messages") or body.get("input") or body.get("prompt") or []
     if isinstance(content, str) or (isinstance(content, list) and content and isinstance(content[0], int)):
         content = [content[start : start + _PIECE] for start in range(0, len(content), _PIECE)]
-    head = [owner, *(body.get(name) for name in ("model", "cache_salt", "tools", "system", "instructions"))]
+    head = [owner, *(body.get(name) for name in ("model", "cache_salt", "tools", "instructions"))]
+    system = body.get("system")
+    head += system[-1:] if isinstance(system, list) else [system]  # an earlier block may change with every request
     digest, prints = hashlib.blake2b(json.dumps(head).encode(), digest_size=12), []
     for piece in content if isinstance(content, list) else ():
         digest.update(json.dumps(piece).encode())

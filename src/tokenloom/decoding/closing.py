@@ -1,28 +1,51 @@
-"""For `close_json`: always knows a way to finish the answer within the tokens that are left."""
+"""For `close_json`: always knows a way to finish the answer within the tokens that are left.
 
+A grammar can only be asked whether some bytes may come next, so the way is found by trying likely ones.
+"""
+
+import re
 import string
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.text.tokenizer import Tokenizer
 
 # Bytes that get a value over with soonest come first; those that open something come last.
-_LIKED = (',0"ntf' + string.digits + string.ascii_letters + "@.-:_").encode()
-_ORDER = list(dict.fromkeys([*_LIKED, *(b for b in range(0x20, 0x100) if b not in b"[{\\"), *b"[{\\", *range(0x20)]))
-_BYTES_PER_TOKEN = 32  # generous; it bounds a search that is going nowhere
-_MOST_BYTES = 1 << 15
-_MOST_TRIES = 400
+_LIKED = ("@:." + string.digits + "TZ" + string.ascii_letters + "-").encode()
+_USUAL = [*_LIKED, *(byte for byte in range(0x20, 0x7F) if byte not in b"[{\\"), *b"[{\\"]
+_SINGLE_BYTES = [bytes([byte]) for byte in dict.fromkeys([*_USUAL, *range(0x80, 0x100), *range(0x20)])]
+_LONGEST_FILLING = 512
+_MOST_HINTS, _HINTS_HEAD_START = 32, 4
+# Counts of questions to the grammar, each of a few microseconds. Not seconds, or load would change an answer.
+_WORK_FOR_A_TOKEN, _WORK_AT_THE_START = 40_000, 400_000
+_WORK_OF_A_STEP = 30
+
+
+def literals_in(constraint: Any, is_pattern: bool) -> Iterator[str]:
+    """The stretches of plain text in a regex, or in a schema's patterns. They are worth trying whole."""
+    if isinstance(constraint, str) and is_pattern:
+        plain = re.sub(r"\[(\\.|[^\]\\])*\]|\{[\d,]*\}|\\[A-Za-z]", "|", constraint[:2000])
+        yield from (re.sub(r"\\(.)", r"\1", run) for run in re.findall(r'(?:\\.|[^\\.^$*+?()|"])+', plain))
+    elif isinstance(constraint, dict | list):
+        for key, value in constraint.items() if isinstance(constraint, dict) else enumerate(constraint):
+            yield from literals_in(value, key == "pattern")
 
 
 class Closer:
     """`exits` are the markers that end a stretch of free text, such as thinking."""
 
-    def __init__(self, tokenizer: Tokenizer, exits: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, exits: Sequence[str], hints: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._byte_tokens = tokenizer.vocabulary.single_bytes
         self._exits = [marker.encode() for marker in exits]
+        self._hints = [hint.encode() for hint in dict.fromkeys(hints)][:_MOST_HINTS]
+        pieces = dict.fromkeys([*self._hints, *_SINGLE_BYTES])
+        self._pieces = [piece for piece in pieces if all(byte in self._byte_tokens for byte in piece)]
         self._end = tokenizer.end_tokens[0]
+        self._work_left = 0
 
     def after(self, grammar: Grammar, token: int, plan: list[int], room: int) -> list[int] | None:
         """A way to finish after this token, in at most `room` more. `plan` is the way that held before it."""
@@ -31,65 +54,82 @@ class Closer:
             return kept
         ahead = grammar.copy()
         ahead.advance([token])
-        found = self._plan(ahead, b"", room)
+        self._work_left = _WORK_FOR_A_TOKEN
+        found = self._plan(ahead, b"")
         return found if found is not None and len(found) <= room else None
 
     def first(self, grammar: Grammar, room: int) -> list[int] | None:
         """A way to write the whole answer: the first found that fits, or else the shortest found."""
-        best = self._plan(grammar.copy(), b"", _MOST_BYTES)
-        walker, written, tries = grammar.copy(), b"", 0
+        self._work_left = _WORK_AT_THE_START
+        best, walker, written = self._plan(grammar.copy(), b""), grammar.copy(), b""
         # Walk along the best answer so far, and at each choice see whether another byte leads to a shorter one.
-        while best is not None and len(best) > room and tries < _MOST_TRIES and not walker.may_end:
-            options = [] if walker.forced_bytes() or self._in_string(walker) else list(self._allowed(walker, _ORDER))
-            for byte in options:
-                tries += 1
+        while best is not None and len(best) > room and self._work_left > 0 and not walker.may_end:
+            options = [] if walker.forced_bytes() else [piece for piece in self._pieces if self._accepts(walker, piece)]
+            for piece in options if len(options) < 64 else ():  # more than that is the inside of a string
                 branch = walker.copy()
-                self._write(branch, bytes([byte]))
-                found = self._plan(branch, written + bytes([byte]), len(best))
+                branch.advance(self._spell(piece))
+                found = self._plan(branch, written + piece)
                 best = found if found is not None and len(found) < len(best) else best
             step = b"".join(self._tokenizer.vocabulary.data[token] for token in best)[len(written) :][:1]
-            self._write(walker, step)
+            walker.advance(self._spell(step))
             written += step
         return best
 
-    def _plan(self, grammar: Grammar, written: bytes, room: int) -> list[int] | None:
-        used: Counter[int] = Counter()
+    def _plan(self, grammar: Grammar, written: bytes) -> list[int] | None:
+        used: Counter[bytes] = Counter()
         while not grammar.may_end:
             step = grammar.forced_bytes() or self._choose(grammar, used)
-            written += step
-            if not step or len(written) > min((room + 1) * _BYTES_PER_TOKEN, _MOST_BYTES):
+            self._work_left -= _WORK_OF_A_STEP + len(step)
+            if not step or self._work_left < 0:
                 return None
-            self._write(grammar, step)
+            grammar.advance(self._spell(step))
+            written += step
+            used[step] += 1
         return self._tokenizer.encode_bytes(written)
 
-    def _choose(self, grammar: Grammar, used: Counter[int]) -> bytes:
+    def _choose(self, grammar: Grammar, used: Counter[bytes]) -> bytes:
         if self._accepts(grammar, b"\t\t"):  # JSON has no raw tabs, so this is free text
             for marker in self._exits:
                 if self._accepts(grammar, marker) and not self._accepts(grammar, marker + b"\t\t"):
                     return marker
-            if self._exits and not used[-1] and self._accepts(grammar, self._exits[0]):
-                used[-1] += 1
+            if self._exits and not used[self._exits[0]] and self._accepts(grammar, self._exits[0]):
                 return self._exits[0]
-        byte = next(self._allowed(grammar, b'" ' if self._in_string(grammar) else b"}]"), None)
-        if byte is None:
-            # The least used byte goes first, so that a loop in a pattern or a schema is left sooner or later.
-            byte = next(self._allowed(grammar, sorted(_ORDER, key=lambda other: used[other] // 8)), None)
-        if byte is None:
-            return b""
-        used[byte] += 1
-        return bytes([byte])
+        if last := next((piece for piece in self._hints if self._finishes(grammar, piece)), None):
+            return last
+        for mark in (b"}", b"]", b'"', b","):
+            # Where one of them is mere text and closes nothing, almost anything may follow it.
+            if self._accepts(grammar, mark) and not self._accepts(grammar, mark + (b'"""' if mark == b'"' else b"a")):
+                return mark
+        # The least used goes first, so that a loop in a pattern or a schema is left sooner or later.
+        allowed = [piece for piece in self._pieces if piece[0] < 0x80 and self._accepts(grammar, piece)]
+        allowed.sort(key=lambda piece: used[piece] - _HINTS_HEAD_START * (piece in self._hints))
+        ending = next(
+            (piece for piece in allowed if piece != b"\\" and self._ends(grammar, piece)), None
+        ) or self._filling(grammar)
+        return ending or next((piece for piece in allowed or self._pieces if self._accepts(grammar, piece)), b"")
 
-    def _in_string(self, grammar: Grammar) -> bool:
-        return self._accepts(grammar, b"}") and self._accepts(grammar, b"]")
+    def _filling(self, grammar: Grammar) -> bytes:
+        """The shortest run of one character that lets a string end."""
+        for filler in (b" ", b"a", b"0"):
+            most = grammar.count_valid(self._spell(filler * _LONGEST_FILLING))
+            self._work_left -= most
+            if most > 1 and self._ends(grammar, filler * most):
+                return filler * bisect_left(range(most), True, 1, key=lambda count: self._ends(grammar, filler * count))
+        return b""
 
-    def _allowed(self, grammar: Grammar, candidates: Sequence[int]) -> Iterator[int]:
-        return (b for b in candidates if b in self._byte_tokens and grammar.count_valid([self._byte_tokens[b]]))
+    def _ends(self, grammar: Grammar, data: bytes) -> bool:
+        """Whether a string, or the whole answer, could end after these bytes."""
+        return self._finishes(grammar, data) or (
+            self._accepts(grammar, data + b'"') and not self._accepts(grammar, data + b'"""')
+        )
+
+    def _finishes(self, grammar: Grammar, data: bytes) -> bool:
+        self._work_left -= 1
+        return grammar.count_valid([*self._spell(data), self._end]) > len(data)
 
     def _accepts(self, grammar: Grammar, data: bytes) -> bool:
+        self._work_left -= 1
         return grammar.count_valid(self._spell(data)) == len(data)
-
-    def _write(self, grammar: Grammar, data: bytes) -> None:
-        grammar.advance(self._spell(data))
 
     def _spell(self, data: bytes) -> list[int]:
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]

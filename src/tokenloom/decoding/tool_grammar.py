@@ -66,7 +66,7 @@ class ToolGrammar:
 
     def _arguments(self, name: str, tool: Tool) -> str:
         declared = tool.parameters or {"properties": {}}
-        if declared.get("type", "object") != "object":
+        if "object" not in (kinds if isinstance(kinds := declared.get("type", "object"), list) else [kinds]):
             raise RequestError(f"{tool.param} must describe an object", tool.param)
         schema = rewrite({**declared, "type": "object"}, tool.strict, tool.param, self._probe)
         self.ignored += schema.ignored

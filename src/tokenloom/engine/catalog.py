@@ -35,6 +35,7 @@ class Catalog:
                     raise SetupError(f"two models or adapters are named {name}")
         self._resident: dict[_Entry, None] = {}  # loaded or loading, the longest unused first
         self._changed = asyncio.Event()
+        self._turnstile = asyncio.Lock()
 
     @property
     def names(self) -> list[str]:
@@ -60,11 +61,12 @@ class Catalog:
 
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[Model]:
-        """If all the loaded models are in use, it waits for one to be free."""
+        """If all the loaded models are in use, it waits for one to be free, and later requests wait behind it."""
         entry = self._entries[name]
-        while entry not in self._resident and not self._start_loading(entry):
-            self._changed.clear()
-            await self._changed.wait()
+        async with self._turnstile:
+            while entry not in self._resident and not self._start_loading(entry):
+                self._changed.clear()
+                await self._changed.wait()
         entry.users += 1
         try:
             if entry.loading is not None:

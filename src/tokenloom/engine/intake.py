@@ -1,10 +1,11 @@
 """Checks a request and does its slow preparation, on the caller's thread. Whatever can be refused is refused here."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tokenloom.decoding.closing import Closer
+from tokenloom.decoding.closing import Closer, literals_in
 from tokenloom.decoding.compiler import Compiler
 from tokenloom.decoding.guide import Constraints
 from tokenloom.decoding.processors import ProcessorContext, ProcessorKind, Processors
@@ -81,12 +82,17 @@ class Intake:
         is_chat = isinstance(inputs[0], Conversation)
         ignored = self._unusable(options, is_chat)
         choices: list[Choice] = []
-        jobs: dict[tuple[Thinking | None, int], Job] = {}
+        jobs: dict[tuple[Thinking | None, str, int], Job] = {}
         for item, (tokens, thinking) in zip(inputs, encoded, strict=True):
             prompt = JobPrompt(tokens, self._room(len(tokens), options, item.param))
-            key = (thinking, prompt.room if options.close_json else 0)
+            begun = (
+                item.messages[-1]["content"]
+                if isinstance(item, Conversation) and options.continue_final_message
+                else ""
+            )
+            key = (thinking, begun, prompt.room if options.close_json else 0)
             if key not in jobs:
-                jobs[key] = self._job(options, thinking, prompt.room, (owner, adapter), ignored)
+                jobs[key] = self._job(options, thinking, begun, prompt.room, (owner, adapter), ignored)
             self._describe(prompt, item, jobs[key])
             choices += [Choice(jobs[key], prompt, len(choices) + n, n, self._stats) for n in range(options.n)]
         return Prepared(choices, list(dict.fromkeys(ignored)), len(encoded[0][0]))
@@ -183,11 +189,17 @@ class Intake:
             prompt.scores.append(Token(prompt.tokens[0], tokenizer.vocabulary.data[prompt.tokens[0]], None))
 
     def _job(
-        self, options: Options, thinking: Thinking | None, room: int, caller: tuple[Hashable, int], ignored: list[str]
+        self,
+        options: Options,
+        thinking: Thinking | None,
+        begun: str,
+        room: int,
+        caller: tuple[Hashable, int],
+        ignored: list[str],
     ) -> Job:
         tokenizer = self.tokenizer
         layout = self._layout(options, thinking)
-        constraints = self._constraints(options, layout, room, ignored)
+        constraints = self._constraints(options, layout, begun, room, ignored)
 
         def make_processors(prompt_length: int) -> Processors:
             size, ends = tokenizer.vocabulary.size, tokenizer.end_tokens
@@ -224,16 +236,24 @@ class Intake:
         many_calls = options.parallel_tool_calls and not choice.single
         return Layout(thinking, self.chat.tool_format, tools, prose, many_calls, choice.mode == "required")
 
-    def _constraints(self, options: Options, layout: Layout, room: int, ignored: list[str]) -> Constraints:
+    def _constraints(self, options: Options, layout: Layout, begun: str, room: int, ignored: list[str]) -> Constraints:
         budget = self.chat.thinking_budget(options) if self.chat else None
         output = None if options.tool_choice.mode == "required" else options.output_format
         if output is None and layout.tool_format is None:
             return Constraints(None, layout.thinking, budget)
         grammar, unenforced = self._compiler.compile(output, layout)
-        ignored += unenforced
+        ignored += unenforced + ([options.output_format.param] if options.output_format and not output else [])
+        if begun and layout == Layout():  # if the message to continue is the start of a valid answer, go on from there
+            tokens = self.tokenizer.encode_bytes(begun.encode())
+            if grammar.count_valid(tokens) == len(tokens):
+                grammar.advance(tokens)
         if not options.close_json:
             return Constraints(grammar, layout.thinking, budget)
-        closer = Closer(self.tokenizer, [*([layout.thinking.closing] if layout.thinking else []), AFTER_VALUE])
+        hints = literals_in([tool.parameters for tool in layout.tools], False)
+        hints = itertools.chain(literals_in(output.value, output.kind != "json"), hints) if output else hints
+        closer = Closer(
+            self.tokenizer, [*([layout.thinking.closing] if layout.thinking else []), AFTER_VALUE], list(hints)
+        )
         shortest = closer.first(grammar, room)
         if shortest is None:
             raise RequestError("close_json: no way to finish an answer to this constraint was found", "close_json")

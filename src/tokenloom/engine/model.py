@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,7 +35,6 @@ _FROM_GENERATION_CONFIG = (
     "min_p",
     "typical_p",
     "repetition_penalty",
-    "max_new_tokens",
 )
 _USUAL_PREFIX_CACHE = 16384
 
@@ -105,6 +105,8 @@ def _templates(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, Te
         source = read_text(Path(given).expanduser()) if os.path.exists(given) or "{" not in given else given
         if "messages" not in source:
             raise SetupError("--chat-template is not a chat template: it never uses `messages`")
+        if re.search(r"(%}[ \t]+$)|(\n\s+\Z)", source, re.MULTILINE):
+            log.warning("--chat-template has spaces after a tag or blank lines at its end, which may go into prompts")
         sources = {"default": source}
     if "default" not in sources:
         return {}

@@ -86,7 +86,8 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]
     if settings.device not in (None, "cpu") and other == "torch":
         return other, f"--device is {settings.device}"
     wants_native = settings.lora or settings.quantization or settings.device == "cpu" or settings.n_gpu_layers == 0
-    if not wants_native and _has_gpu(other):
+    torch_refuses = other == "torch" and "long_factor" in str(checkpoint.config)
+    if not wants_native and not torch_refuses and _has_gpu(other):
         return other, "there is a GPU"
     return "native", "the fastest on a CPU"
 

@@ -28,7 +28,7 @@ _USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 def open_checkpoint(model: str) -> Checkpoint:
     path = locate(model)
-    if path.is_dir() and not (path / "config.json").exists() and (files := _gguf_files(_listing(path), None)):
+    if path.is_dir() and not any(path.glob("*.safetensors")) and (files := _gguf_files(_listing(path), None)):
         path /= files[0]
     if path.is_dir():
         return read_folder(model, path)

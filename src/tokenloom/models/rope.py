@@ -61,8 +61,11 @@ def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float,
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain), dtype=np.float32) - first) / max(last - first, 1e-3), 0, 1)
     magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    blend: Floats = 1 - stretched + stretched / factor
-    return plain * blend, magnitude, max(context, int(original * factor))
+    return (
+        (plain * (1 - stretched + stretched / factor)).astype(np.float32),
+        magnitude,
+        max(context, int(original * factor)),
+    )
 
 
 def _longrope(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
@@ -74,7 +77,7 @@ def _longrope(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, fl
         raise SetupError(f"{rope.name}: longrope needs {len(plain)} short and long factors")
     stretch = max(rope.number("factor", context / original), 1)
     magnitude = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original)))
-    return plain / np.array(factors, np.float32), magnitude, context if is_long else original
+    return (plain / np.array(factors, np.float32)).astype(np.float32), magnitude, context if is_long else original
 
 
 _KINDS: dict[str, Callable[[Checkpoint, Floats, int], tuple[Floats, float, int]]] = {

@@ -70,7 +70,15 @@ class Options(BaseModel):
     # How much to generate
     max_tokens: Annotated[
         int | None,
-        _as("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "max_new_tokens", "num_predict"),
+        _as(
+            "max_completion_tokens",
+            "max_tokens",
+            "max_output_tokens",
+            "n_predict",
+            "max_new_tokens",
+            "num_predict",
+            unset=(-1,),
+        ),
     ] = Field(default=None, ge=0)
     """The most tokens in each choice. Unset: 16 on /v1/completions, elsewhere the rest of the context."""
     min_tokens: Annotated[int, _as("min_tokens", "min_length")] = Field(default=0, ge=0)
@@ -164,7 +172,7 @@ class Options(BaseModel):
     banned_tokens: Annotated[TokenIds, _as("banned_tokens", "custom_token_bans")] = ()
     """These tokens are never drawn."""
     banned_strings: Annotated[Strings, _as("banned_strings", "bad_words")] = ()
-    """These strings never appear, under any tokenization. Case matters."""
+    """These strings never appear, under any tokenization, unless a constraint forces them. Case matters."""
     logits_processors: Annotated[tuple[InstanceOf[ProcessorCall], ...], _ELSEWHERE] = Field(default=(), max_length=32)
     """Processors that the operator loaded: `[{"name": ..., "args": {...}}]`."""
 

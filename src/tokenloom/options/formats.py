@@ -27,7 +27,10 @@ def only_format(found: list[OutputFormat]) -> tuple[OutputFormat, str] | None:
     if not found:
         return None
     for other in found:
-        if other != found[0]:
+        if (
+            other is not found[0]
+            and len({json.dumps([f.kind, f.value], sort_keys=True) for f in (other, found[0])}) > 1
+        ):
             raise RequestError(f"{found[0].param} and {other.param} are different constraints; send one", other.param)
     chosen = max(found, key=lambda candidate: candidate.strict)
     return chosen, chosen.param

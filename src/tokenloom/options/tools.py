@@ -51,6 +51,8 @@ def read_tool_choice(body: Body) -> tuple[ToolChoice, str] | None:
     if choice.take("type") != "allowed_tools":
         return ToolChoice("required", (_name_in(choice),), single=True), param
     allowed = choice.inner("allowed_tools") or choice
+    if allowed.take("mode") not in (None, "auto", "required"):
+        raise RequestError(f"{allowed.path('mode')} must be auto or required", allowed.path("mode"))
     names = tuple(_name_in(item) for item in allowed.each("tools"))
     return ToolChoice(
         "none" if not names else "required" if allowed.take("mode") == "required" else "auto", names

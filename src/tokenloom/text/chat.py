@@ -66,7 +66,11 @@ class Chat:
 
     def ignored(self, options: Options) -> list[str]:
         """The options that this template gives no way to act."""
-        known = self.template.variables | self._tool_template.variables
+        known = (self.template.variables | self._tool_template.variables) - {
+            "messages",
+            "tools",
+            "add_generation_prompt",
+        }
         names = [f"chat_template_kwargs.{name}" for name in options.chat_template_kwargs if name not in known]
         if self.thinking is None and options.thinking_token_budget:
             names.append("thinking_token_budget")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenloom.events import CallPiece, Piece, Reasoning, Text
+from tokenloom.events import CallPiece, Piece, Reasoning, RequestError, Text
 from tokenloom.options import Tool
 from tokenloom.text.reader import Reader, Reading
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
@@ -75,6 +75,10 @@ class Parser:
             if name is None:
                 return
             name = name.partition(shape.id_marker)[0] if shape.id_marker else name
+            if name not in tools:  # an answer under a regex or a grammar, which only looks like a call
+                raise RequestError(
+                    "the constrained answer spells the start of a tool call; drop one of the two", "tools"
+                )
             self._pieces.append(CallPiece(self._choice, self.calls, name, ""))
             self.calls += 1
             if tools[name].grammar is not None:

@@ -18,6 +18,7 @@ _LIKED = ("@:." + string.digits + "TZ" + string.ascii_letters + "-").encode()
 _USUAL = [*_LIKED, *(byte for byte in range(0x20, 0x7F) if byte not in b"[{\\"), *b"[{\\"]
 _SINGLE_BYTES = [bytes([byte]) for byte in dict.fromkeys([*_USUAL, *range(0x80, 0x100), *range(0x20)])]
 _LONGEST_FILLING = 512
+_COST_OF_NESTING = 100
 _MOST_HINTS, _HINTS_HEAD_START = 32, 4
 # Counts of questions to the grammar, each of a few microseconds. Not seconds, or load would change an answer.
 _WORK_FOR_A_TOKEN, _WORK_AT_THE_START = 40_000, 400_000
@@ -77,14 +78,16 @@ class Closer:
 
     def _plan(self, grammar: Grammar, written: bytes) -> list[int] | None:
         used: Counter[bytes] = Counter()
+        choice = b""
         while not grammar.may_end:
-            step = grammar.forced_bytes() or self._choose(grammar, used)
+            step = grammar.forced_bytes() or (choice := self._choose(grammar, used))
             self._work_left -= _WORK_OF_A_STEP + len(step)
             if not step or self._work_left < 0:
                 return None
             grammar.advance(self._spell(step))
             written += step
-            used[step] += 1
+            # A choice that leads into an object or a list may lead into itself, so it counts as much used.
+            used[choice] += (step is choice) + _COST_OF_NESTING * (step.count(b"{") + step.count(b"["))
         return self._tokenizer.encode_bytes(written)
 
     def _choose(self, grammar: Grammar, used: Counter[bytes]) -> bytes:

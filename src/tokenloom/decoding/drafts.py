@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 _LONGEST_MATCH = 12
 _MOST_GUESSES = 32
-_SEPARATOR = -1
+_SEPARATOR = chr(0x10FFFF)
 # How often a guess is right, before this answer has shown better. Index 0 is for going on past a changed
 # token; the others are by the length of the match.
 _PRIOR = (0.4, 0.12, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.92)
@@ -17,11 +15,10 @@ _RUN_WORTH_RESUMING = 4
 class Drafter:
     """It learns from every drawn token whether it would have been right, so not guessing costs no knowledge."""
 
-    def __init__(self, prompt: Sequence[int], prediction: Sequence[int], room: int) -> None:
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
         self._prediction_length = len(prediction)
-        self._length = len(prediction) + 1 + len(prompt)
-        self._text = np.empty(self._length + room, np.int32)
-        self._text[: self._length] = [*prediction, _SEPARATOR, *prompt]
+        # A character for each token, since a string is searched far faster than an array.
+        self._text = "".join(map(chr, prediction)) + _SEPARATOR + "".join(map(chr, prompt))
         self._odds = list(_PRIOR)
         self._next = 0 if prediction else -1  # where the expected token is, or -1
         self._match = _LONGEST_MATCH if prediction else 0
@@ -47,13 +44,12 @@ class Drafter:
 
     def rewind(self, length: int) -> None:
         """Cuts the prompt and answer back to so many tokens."""
-        self._length = self._prediction_length + 1 + length
+        self._text = self._text[: self._prediction_length + 1 + length]
         self._next, self._match, self._left_at = -1, 0, 0
 
     def _follow(self, token: int, drawn: bool) -> None:
-        self._text[self._length] = token
-        self._length += 1
-        right = self._next >= 0 and self._text[self._next] == token
+        self._text += chr(token)
+        right = self._next >= 0 and self._text[self._next] == chr(token)
         if drawn and self._next >= 0:
             self._odds[self._match] += _LEARNING_RATE * (right - self._odds[self._match])
         if right and self._match != 1:
@@ -73,19 +69,15 @@ class Drafter:
         chance, match, count = 1.0, self._match, 0
         while count < _MOST_GUESSES and (chance := chance * self._odds[match]) >= worthwhile:
             match, count = min((match or 2) + 1, _LONGEST_MATCH), count + 1
-        guesses: list[int] = self._text[self._next : min(self._next + count, self._length)].tolist()
-        return guesses[: guesses.index(_SEPARATOR)] if _SEPARATOR in guesses else guesses
+        return list(map(ord, self._text[self._next : self._next + count].partition(_SEPARATOR)[0]))
 
     def _search(self) -> None:
         """Finds the longest earlier match of the text's end; of several, the first since the last run, or the last."""
-        text = self._text[: self._length]
-        followers = np.flatnonzero(text[:-1] == text[-1]) + 1
+        text, before = self._text, len(self._text) - 1
         self._next, self._match = -1, 0
-        while len(followers):
-            self._match += 1
-            place = int(np.searchsorted(followers, self._left_at)) if self._left_at else len(followers)
-            self._next = int(followers[min(place, len(followers) - 1)])
-            if self._match == _LONGEST_MATCH or self._match == len(text):
+        for length in range(1, min(_LONGEST_MATCH, before) + 1):
+            ending = text[-length:]
+            place = text.find(ending, max(self._left_at - length, 0), before) if self._left_at else -1
+            if place < 0 and (place := text.rfind(ending, 0, before)) < 0:
                 break
-            followers = followers[followers > self._match]
-            followers = followers[text[followers - self._match - 1] == text[-self._match - 1]]
+            self._next, self._match = place + length, length

@@ -61,7 +61,9 @@ class Sampler:
             self._heat(pool)
         if options.mirostat:
             return pool, self._mirostat(pool, position)
-        return pool, _kernels.draw(softmax(pool.logits), self.fraction(position))
+        weights = np.empty_like(pool.logits)
+        KERNELS.exp_sum(pool.logits, KERNELS.highest(pool.logits), weights)
+        return pool, _kernels.draw(weights, self.fraction(position))
 
     def fraction(self, position: int) -> float:
         """How far through the probability mass the draw at this position of the answer lands."""

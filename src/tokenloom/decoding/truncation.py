@@ -8,6 +8,7 @@ from tokenloom import _kernels
 from tokenloom.decoding.rows import KERNELS, Ids, Row, softmax
 
 _MIROSTAT_SAMPLE = 100
+_FEW = 128
 
 
 def top_k(logits: Row, k: int) -> Ids:
@@ -28,6 +29,9 @@ def top_a(logits: Row, a: float) -> Ids:
 
 
 def top_p(logits: Row, p: float) -> Ids:
+    if len(logits) <= _FEW:
+        weights = np.empty_like(logits)
+        return _kernels.top_mass(logits, weights, p * KERNELS.exp_sum(logits, KERNELS.highest(logits), weights))
     probabilities = softmax(logits)
     # Tokens this unlikely cannot add up to the share that is left out, and most of a vocabulary is.
     likely = np.flatnonzero(probabilities >= (1 - p) / len(logits) * 0.99)

@@ -43,7 +43,7 @@ class Choice:
         self._sampler = Sampler(options, job.rules, sibling, self._start)
         self._processors = job.make_processors(self._start)
         self._guide = Guide(job.constraints, job.tokenizer, prompt.room)
-        self._drafter = Drafter(prompt.tokens, job.prediction, prompt.room) if job.guessing else None
+        self._drafter = Drafter(prompt.tokens, job.prediction) if job.guessing else None
         self._gate = BanGate(job.rules.banned_strings)
         self._bans: dict[int, set[int]] = {}  # by index in the answer
         self._answer: list[Token] = []

@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+EDITABLE := $(PIP) --config-settings build-dir=build/python --editable
 KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
 
 .PHONY: serve test lint install dev test-arm test-sanitizers test-extras
@@ -48,15 +49,15 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml CMakeLists.txt kernels/CMakeLists.txt $(KERNELS)
 	@echo "Installing Tokenloom and building its kernels. This takes a minute or two."
-	$(PIP) --editable .
+	$(EDITABLE) .
 	@touch $@
 
 $(VENV)/extras-installed: pyproject.toml | $(VENV)/dev-installed
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --editable ".[dev,clients,embeddings,llamacpp,ray]"
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(EDITABLE) ".[dev,clients,embeddings,llamacpp,ray]"
 	@touch $@
 
 # trl is there only for the real chat templates that it ships, so its own dependencies are left out.
 $(VENV)/dev-installed: pyproject.toml | $(VENV)/installed
-	$(PIP) --editable ".[dev]"
+	$(EDITABLE) ".[dev]"
 	$(PIP) --no-deps "trl==1.20.0"
 	@touch $@

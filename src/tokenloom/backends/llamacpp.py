@@ -115,6 +115,7 @@ class LlamaCppBackend:
 
     def copy_page(self, source: int, target: int) -> None:
         llama.llama_memory_seq_rm(self._memory, target, -1, -1)
+        # Always whole: between separate caches, a partial copy aborts.
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def _decode(self, rows: list[tuple[int, int, int, int]]) -> None:
@@ -147,10 +148,10 @@ class LlamaCppBackend:
 
 def _context_settings(context: int, pages: int, threads: int | None) -> Any:
     settings = llama.llama_context_default_params()
-    settings.n_ctx, settings.n_seq_max = max(context * pages, _BATCH), pages
+    settings.n_ctx, settings.n_seq_max = -(-context // _BATCH) * _BATCH * pages, pages
     settings.n_batch = settings.n_ubatch = _BATCH
     settings.n_threads = settings.n_threads_batch = threads or machine.physical_cores()
-    # One pool, so that copying a sequence shares its cells and ragged batches run in one pass; and no cell
-    # dropped behind a sliding window, so that any prefix can be reused.
-    settings.kv_unified = settings.swa_full = True
+    # With cells of its own, a sequence sums them in the same order every time, so a seed repeats on an idle
+    # server. No cell is dropped behind a sliding window, so that any prefix can be reused.
+    settings.kv_unified, settings.swa_full = False, True
     return settings

@@ -66,7 +66,9 @@ class Intake:
         processors: Mapping[str, ProcessorKind],
         baseline: Options,
         stats: Stats,
+        invariant: bool = True,
     ) -> None:
+        self._invariant = invariant
         self.tokenizer, self.chat, self.context = tokenizer, chat, context
         self._settings = settings
         self._processors = processors
@@ -105,6 +107,10 @@ class Intake:
             raise RequestError(f"there are more than {self._settings.max_messages} messages", conversation.param)
         return self.chat.render(conversation.messages, options)
 
+    def _may_guess(self, options: Options) -> bool:
+        """Where a step's shape changes the bits, guesses would keep a seed from repeating."""
+        return self._settings.speculation and (self._invariant or options.seed is None)
+
     def _check_sizes(self, prompts: int, options: Options) -> None:
         settings = self._settings
         for param, count, most, what in (
@@ -133,7 +139,7 @@ class Intake:
             raise RequestError("tools need a conversation: use /v1/chat/completions", "tools")
         if options.close_json and not (options.output_format or options.tools or self._baseline.close_json):
             raise RequestError("close_json needs a schema, a grammar or tools", "close_json")
-        ignored = [] if self._settings.speculation or not options.prediction else ["prediction"]
+        ignored = [] if self._may_guess(options) or not options.prediction else ["prediction"]
         if is_chat and self.chat is not None:
             own = self.chat.ignored(self._baseline)
             return ignored + [name for name in self.chat.ignored(options) if name not in own]
@@ -218,7 +224,7 @@ class Intake:
             prediction=tokenizer.encode_fragment(prediction) if prediction else [],
             owner=caller[0],
             adapter=caller[1],
-            guessing=self._settings.speculation,
+            guessing=self._may_guess(options),
         )
 
     def _layout(self, options: Options, thinking: Thinking | None) -> Layout:

@@ -76,7 +76,9 @@ def load_model(settings: EngineSettings, progress: Callable[[float], None] = lam
         )
     chat = Chat(templates, tokenizer, settings.tool_call_parser, settings.reasoning_parser) if templates else None
     engine = start_engine(backend, settings)
-    intake = Intake(tokenizer, chat, traits.context, settings, processors, Options(**defaults), engine.stats)
+    intake = Intake(
+        tokenizer, chat, traits.context, settings, processors, Options(**defaults), engine.stats, traits.invariant
+    )
     return Model(settings.name, engine, intake, defaults, settings.max_num_seqs, tuple(settings.adapters))
 
 

@@ -38,8 +38,8 @@ test-arm:
 
 # setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.
 test-sanitizers:
-	$(call self_test,address,-DCMAKE_CXX_FLAGS="-O1 -DTL_NO_UNROLLING= -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-	$(call self_test,thread,-DCMAKE_CXX_FLAGS="-O1 -DTL_NO_UNROLLING= -fsanitize=thread",setarch -R)
+	$(call self_test,address,-DCMAKE_CXX_FLAGS="-Og -DTOKENLOOM_SANITIZED -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+	$(call self_test,thread,-DCMAKE_CXX_FLAGS="-Og -DTOKENLOOM_SANITIZED -fsanitize=thread",setarch -R)
 
 install: $(VENV)/installed
 dev: $(VENV)/dev-installed

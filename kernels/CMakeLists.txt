@@ -4,7 +4,7 @@ add_library(tokenloom_kernels STATIC
   attention.cpp cpu.cpp dispatch.cpp gguf.cpp memory.cpp pool.cpp program.cpp routing.cpp select.cpp isa/portable.cpp)
 set_target_properties(tokenloom_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 if(NOT MSVC)  # the fallback gains little from -O3, and would take a quarter of the build
-  set_source_files_properties(isa/portable.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
+  set_source_files_properties(isa/portable.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")
 endif()
 find_package(Threads REQUIRED)
 target_link_libraries(tokenloom_kernels PUBLIC Threads::Threads)

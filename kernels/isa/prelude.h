@@ -6,7 +6,10 @@
 
 #include "../layout.h"
 
-#if defined(_MSC_VER) && !defined(__clang__)
+#if defined(TOKENLOOM_SANITIZED)  // instrumenting every inlined copy would take the compiler many minutes
+#define TL_INLINE [[maybe_unused]] inline
+#define TL_UNROLL
+#elif defined(_MSC_VER) && !defined(__clang__)
 #define TL_INLINE __forceinline
 #define TL_UNROLL
 #else

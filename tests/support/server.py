@@ -27,7 +27,7 @@ def serving(model, *flags, key="secret", env=None):
             )
         try:
             deadline = time.monotonic() + 600  # the model may have to be downloaded
-            while not (found := re.search(r"Serving .* at http://[^ ]+:(\d+)\n", log.read_text())):
+            while not (found := re.search(r"Serving .* at http://[^ ]+:(\d+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
             client = Client(int(found[1]), key or "none")

@@ -59,9 +59,11 @@ def test_a_chunked_body_has_the_same_limit(limited):
 def test_a_full_queue_is_a_429(limited):
     with limited.open_socket(TEXT, n=3, max_tokens=2000, ignore_eos=True, stream=True) as crowd:
         crowd.recv(1)
+        limited.wait_running(1)
         response = limited.post(TEXT)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
         assert "vllm:num_requests_waiting" in limited.http.get("/metrics").text
+    limited.wait_running(0)
 
 
 def test_the_log_has_each_requests_id_and_none_of_its_text(limited):

@@ -115,7 +115,7 @@ class Client:
         return self.one(CHAT, messages=messages, max_tokens=1, **fields).usage["prompt_tokens"]
 
     def metric(self, name):
-        return float(re.search(rf"^tokenloom:{name}\S* (\S+)", self.http.get("/metrics").text, re.MULTILINE)[1])
+        return float(re.search(rf"^\w+:{name}\S* (\S+)", self.http.get("/metrics").text, re.MULTILINE)[1])
 
     def body(self, route, **fields):
         """Greedy and short unless the check says otherwise; `...` leaves a field out."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Backend
 from tokenloom.decoding.processors import load_processors
 from tokenloom.engine.intake import Intake
@@ -87,7 +88,9 @@ def start_engine(backend: Backend, settings: EngineSettings) -> Engine:
     if kept is None:  # where pages are whole sequences, their memory is taken anyway
         kept = max(_USUAL_PREFIX_CACHE, traits.context * (traits.pages if traits.page_tokens >= traits.context else 1))
     pages = Pages(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens), traits.trims)
-    return Engine(backend, Scheduler(pages, settings.max_num_seqs), Pace(), settings.max_queue)
+    # A step of torch or libllama has a fixed cost that would eat up most of a short one.
+    pace = Pace() if isinstance(backend, NativeBackend) else Pace(fewest_rows=128)
+    return Engine(backend, Scheduler(pages, settings.max_num_seqs), pace, settings.max_queue)
 
 
 def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:

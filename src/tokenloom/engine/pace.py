@@ -1,21 +1,22 @@
 """Learns what a row costs on this machine, and from that how large a step may be and when a guess pays."""
 
 _STEP_SECONDS = 0.25  # the longest that a stream or a cancellation should wait for a step
-_FEWEST_ROWS, _MOST_ROWS = 16, 2048
+_MOST_ROWS = 2048
 _FULL_STEP = 16  # from this many rows on, a step is bound by arithmetic rather than by reading the weights
 _HEAD_SURCHARGE = 1.3  # a guess needs its logits, which a prompt's row does not
 _SMOOTHING = 0.3
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, fewest_rows: int = 16) -> None:
+        self._fewest_rows = fewest_rows
         self._row_seconds = _STEP_SECONDS / 32
         self._measured = False
         self._least_seconds: float | None = None  # a step with a single row
 
     @property
     def budget(self) -> int:
-        return max(_FEWEST_ROWS, min(int(_STEP_SECONDS / self._row_seconds), _MOST_ROWS))
+        return max(self._fewest_rows, min(int(_STEP_SECONDS / self._row_seconds), _MOST_ROWS))
 
     def worthwhile(self, rows: int) -> float:
         """The chance of success above which a guess saves more time than it costs, beside so many certain rows."""

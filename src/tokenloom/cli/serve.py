@@ -33,7 +33,8 @@ _LAST_WORDS_SECONDS = 0.8  # for the step in progress to end, and open requests 
 def run(arguments: Sequence[str]) -> int:
     sources = Sources("serve", [EngineSettings, ServerSettings], arguments)
     settings = sources.build(ServerSettings)
-    catalog = Catalog(sources.models(), settings.max_loaded_models)
+    models = sources.models()
+    catalog = Catalog(models, settings.max_loaded_models)
     set_up_logging(settings.log_level, settings.log_json)
     keys = read_keys(settings)
     listener = _bind(settings.host, settings.port)
@@ -46,9 +47,7 @@ def run(arguments: Sequence[str]) -> int:
         from tokenloom.cluster.launch import serve_replicas
 
         listener.close()  # Ray's proxy takes the port
-        serve_replicas(
-            sources.models(), settings.model_copy(update={"port": port, "api_key": keys, "api_key_file": None})
-        )
+        serve_replicas(models, settings.model_copy(update={"port": port, "api_key": keys, "api_key_file": None}))
         return 0
     with progress_bar(f"Loading {catalog.names[0]}") as progress:
         catalog.preload(progress)

@@ -60,10 +60,6 @@ class Choice:
             self.sequence.wanted_from = 0
 
     @property
-    def length(self) -> int:
-        return self.transcript.count
-
-    @property
     def is_blocked(self) -> bool:
         return not self._leads and self._unscored
 
@@ -118,10 +114,8 @@ class Choice:
         options = self._job.options
         if not self._job.is_plain or not self._guide.room:
             return None
-        top_k, fraction = (
-            min(options.top_k, self._job.rules.vocab_size),
-            self._sampler.fraction(position + 1 - self._start),
-        )
+        top_k = min(options.top_k, self._job.rules.vocab_size)
+        fraction = self._sampler.fraction(position + 1 - self._start)
         return Draw(options.temperature, top_k, options.top_p, options.min_p, fraction)
 
     def take(self, token_id: int) -> None:
@@ -258,8 +252,8 @@ class Choice:
         usage = Usage(
             prompt_tokens=self._start,
             cached_tokens=min(self.sequence.cached or 0, self._start),
-            completion_tokens=self.length,
-            reasoning_tokens=min(self._guide.thought.tokens, self.length),
+            completion_tokens=self.transcript.count,
+            reasoning_tokens=min(self._guide.thought.tokens, self.transcript.count),
             accepted_prediction_tokens=drafter.predicted_rightly if drafter else 0,
             rejected_prediction_tokens=drafter.predicted - drafter.predicted_rightly if drafter else 0,
             queue_seconds=self._queue_seconds or 0.0,

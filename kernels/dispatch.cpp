@@ -45,46 +45,49 @@ unsigned saved_state() {
 
 bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
 
-void add_vector_loops(std::vector<const Loops*>& found) {
+CpuFeatures detect_features() {
   constexpr unsigned kFma = 1u << 12, kXsave = 1u << 27, kAvx = 1u << 28, kF16c = 1u << 29;
   constexpr unsigned kAvx2 = 1u << 5, kAvx512F = 1u << 16, kAvx512Bw = 1u << 30, kVnni = 1u << 11;
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
-  if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, kFma | kXsave | kAvx | kF16c)) return;
+  CpuFeatures features;
+  if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, kFma | kXsave | kAvx | kF16c)) return features;
   const Registers extended = cpuid(7);
-  if (!has(saved_state(), kYmmState) || !has(extended.ebx, kAvx2)) return;
-  if (has(saved_state(), kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw)) {
-    found.push_back(&kAvx512Loops);
-    // It should be the faster, but it has yet to pass the tests on a real processor; so it must be asked for.
-    if (has(extended.ecx, kVnni)) found.push_back(&kAvx512VnniLoops);
-  }
-  found.push_back(&kAvx2Loops);
+  features.avx2 = has(saved_state(), kYmmState) && has(extended.ebx, kAvx2);
+  features.avx512 = features.avx2 && has(saved_state(), kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw);
+  features.avx512_vnni = features.avx512 && has(extended.ecx, kVnni);
+  return features;
 }
-#elif defined(TOKENLOOM_ARM)
-void add_vector_loops(std::vector<const Loops*>& found) {
-#if defined(__linux__)
-  const bool has_dot_product = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(_WIN32)
-  const bool has_dot_product = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
-#elif defined(__APPLE__)
-  const bool has_dot_product = true;
 #else
-  const bool has_dot_product = false;
+CpuFeatures detect_features() {
+  CpuFeatures features;
+#if defined(TOKENLOOM_ARM) && defined(__linux__)
+  features.neon_dot_product = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(TOKENLOOM_ARM) && defined(_WIN32)
+  features.neon_dot_product = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
+#elif defined(TOKENLOOM_ARM) && defined(__APPLE__)
+  features.neon_dot_product = true;
 #endif
-  if (has_dot_product) found.push_back(&kNeonLoops);
+  return features;
 }
-#else
-void add_vector_loops(std::vector<const Loops*>&) {}
 #endif
 
 }  // namespace
 
+std::vector<const Loops*> loops_for([[maybe_unused]] const CpuFeatures& features) {
+  std::vector<const Loops*> found;
+#if defined(TOKENLOOM_X86)
+  if (features.avx512_vnni) found.push_back(&kAvx512VnniLoops);
+  if (features.avx512) found.push_back(&kAvx512Loops);
+  if (features.avx2) found.push_back(&kAvx2Loops);
+#elif defined(TOKENLOOM_ARM)
+  if (features.neon_dot_product) found.push_back(&kNeonLoops);
+#endif
+  found.push_back(&kPortableLoops);
+  return found;
+}
+
 const std::vector<const Loops*>& usable_loops() {
-  static const auto usable = [] {
-    std::vector<const Loops*> found;
-    add_vector_loops(found);
-    found.push_back(&kPortableLoops);
-    return found;
-  }();
+  static const auto usable = loops_for(detect_features());
   return usable;
 }
 

@@ -114,8 +114,17 @@ bool logits_agree(const Loops& loops) {
          top_mass(ours, weights, 0) == top_k(loops, ours, 1) && weights[draw(weights, 0.5)] > 0;
 }
 
+bool the_fastest_loops_are_the_default() {
+  const std::string best = loops_for({true, true, true, true}).front()->name;
+  return (best == "avx512-vnni" || best == "neon") && loops_for({}).front() == &kPortableLoops;
+}
+
 int run() {
   int failures = 0;
+  if (!the_fastest_loops_are_the_default()) {
+    std::printf("FAIL the fastest loops are not the default\n");
+    ++failures;
+  }
   for (Format format : {Format::kF32, Format::kQ8_0, Format::kQ4_0}) {
     const Floats expected = run_model(kPortableLoops, format, 1, kTokens);
     for (const Loops* loops : usable_loops()) {

@@ -43,7 +43,7 @@ class EngineSettings(BaseModel):
     threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""
     kernels: str | None = None
-    """The instruction set: avx512-vnni, avx512, avx2, neon or portable. Default: the best that is known to work."""
+    """The instruction set: avx512-vnni, avx512, avx2, neon or portable. Default: the fastest that the processor has."""
     device: str | None = None
     """For the torch backend: cuda, cuda:1, mps or cpu. Default: the best there is."""
     n_gpu_layers: Annotated[

@@ -12,13 +12,13 @@ from statistics import mean, median
 
 import numpy as np
 
-from tokenloom.decoding.compiler import Compiler
+from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import Options, OutputFormat
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
 
 SIZE, STEPS = 256_000, 300
@@ -63,7 +63,7 @@ def time_enforcer(tokenizer: Tokenizer, tokens: list[int], row: np.ndarray) -> l
 
 def main() -> None:
     tokenizer = large_tokenizer()
-    grammar, _ = Compiler(tokenizer).compile(OutputFormat("json", SCHEMA), Layout())
+    grammar, _ = GrammarCompiler(tokenizer).compile(OutputFormat("json", SCHEMA), ReplyLayout())
     guide = Guide(Constraints(grammar), tokenizer, 10**6)
     tokens = tokenizer.encode_fragment('{"story": "Once')
     for token in tokens:
@@ -75,8 +75,8 @@ def main() -> None:
         row[closers] -= 20  # stay inside the string
         history = np.array([*range(1000), *tokens])
         started = time.perf_counter()
-        pool, place = sampler.draw(row, history, mask := guide.mask())
-        guide.accept(token := pool.token_at(place))
+        candidates, place = sampler.draw(row, history, mask := guide.mask())
+        guide.accept(token := candidates.token_at(place))
         tokens += [token, *guide.take_forced()]
         seconds.append(time.perf_counter() - started)
     print(f"{np.unpackbits(mask.view(np.uint8)).sum() / SIZE:.1%} of the tokens are allowed")

@@ -11,11 +11,11 @@ from itertools import islice, permutations, product
 from pathlib import Path
 from typing import Any
 
-from tokenloom.decoding.compiler import Compiler
+from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.events import RequestError
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import OutputFormat
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -34,11 +34,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     model = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = Tokenizer(model.tokenizer_json, model.count("vocab_size"), model.named_tokens)
-    compiler, counts = Compiler(tokenizer), Counter[str]()
+    compiler, counts = GrammarCompiler(tokenizer), Counter[str]()
     for file in sorted(parser.parse_args().folder.glob("*.json")):
         for group in json.loads(file.read_text()):
             try:
-                grammar, _ = compiler.compile(OutputFormat("json", group["schema"]), Layout())
+                grammar, _ = compiler.compile(OutputFormat("json", group["schema"]), ReplyLayout())
             except RequestError:
                 counts["schemas refused"] += 1
                 continue

@@ -6,7 +6,7 @@ import time
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
 from tokenloom.models.architectures import describe
-from tokenloom.models.graph import Project
+from tokenloom.models.graph import Linear
 from tokenloom.models.locate import open_checkpoint
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     given = parser.parse_args()
     graph = describe(open_checkpoint(given.model))
     backend = NativeBackend(given.model, graph, Capacity(), given.quantization, given.threads, given.kernels)
-    inner = sum(matrix.size for op in graph.operations if isinstance(op, Project) for matrix in op.targets.values())
+    inner = sum(matrix.size for op in graph.operations if isinstance(op, Linear) for matrix in op.targets.values())
     pages = list(range((given.depth + max(given.rows)) // backend.traits.page_tokens + 1))
     for page in pages:
         backend.copy_page(pages[-1] + 1, page)  # so that they are real memory

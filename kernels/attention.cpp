@@ -7,11 +7,11 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kSlotsPerWave = 256;
-constexpr size_t kReadersPerVisit = 16;
+constexpr int kSlotsPerChunk = 256;
+constexpr size_t kReadersPerTile = 16;
 constexpr int kQueriesAtOnce = 48;
 
-const CacheShape& checked(const CacheShape& shape, int pages) {
+const KVCacheShape& checked(const KVCacheShape& shape, int pages) {
   require(shape.layers > 0 && shape.kv_heads > 0 && pages > 0, "the cache cannot be empty");
   require(shape.head_size > 0 && shape.head_size <= kMaxHeadSize, "the head size is out of range");
   return shape;
@@ -19,59 +19,59 @@ const CacheShape& checked(const CacheShape& shape, int pages) {
 
 }  // namespace
 
-Cache::Cache(const CacheShape& layout, int count)
+KVCache::KVCache(const KVCacheShape& layout, int count)
     : shape(checked(layout, count)), pages(count), memory_(shape.page_bytes() * count) {}
 
-void Cache::copy_page(int source, int target) {
+void KVCache::copy_page(int source, int target) {
   require(source >= 0 && source < pages && target >= 0 && target < pages, "no such page");
   if (source != target) std::memcpy(head(target, 0, 0), head(source, 0, 0), shape.page_bytes());
 }
 
-void Attention::begin_step(const std::vector<Row>& rows) {
+void Attention::begin_step(const std::vector<TokenRow>& rows) {
   rows_ = &rows;
   plans_.clear();
 }
 
-std::vector<Attention::Wave> Attention::plan(int window) const {
-  std::vector<Wave> waves(1);
+std::vector<Attention::RowChunk> Attention::plan(int window) const {
+  std::vector<RowChunk> chunks(1);
   std::map<std::array<int32_t, kSegmentPages>, size_t>
-      open;  // the visit that the next reader of these pages joins
+      open;  // the tile that the next reader of these pages joins
   for (int index = 0; index < static_cast<int>(rows_->size()); ++index) {
-    if (waves.back().slots.back() >= kSlotsPerWave) {
-      waves.emplace_back().first_row = index;
+    if (chunks.back().slots.back() >= kSlotsPerChunk) {
+      chunks.emplace_back().first_row = index;
       open.clear();
     }
-    Wave& wave = waves.back();
-    const Row& row = (*rows_)[index];
+    RowChunk& chunk = chunks.back();
+    const TokenRow& row = (*rows_)[index];
     const int end = row.position + 1, begin = window > 0 ? std::max(0, end - window) : 0;
-    int slot = wave.slots.back();
+    int slot = chunk.slots.back();
     for (int base = begin / kSegmentTokens * kSegmentTokens; base < end; base += kSegmentTokens) {
-      const Reader reader{index, std::max(begin - base, 0), std::min(end - base, kSegmentTokens), slot++};
+      const TileReader reader{index, std::max(begin - base, 0), std::min(end - base, kSegmentTokens), slot++};
       const int32_t* pages = row.pages + base / kPageTokens;
       const int page_count = ceil_div(reader.end, kPageTokens);
       std::array<int32_t, kSegmentPages> key;
       for (int i = 0; i < kSegmentPages; ++i) key[i] = i < page_count ? pages[i] : -1;
-      const auto [entry, added] = open.try_emplace(key, wave.visits.size());
-      if (added || wave.visits[entry->second].readers.size() == kReadersPerVisit) {
-        entry->second = wave.visits.size();
-        wave.visits.push_back({pages, page_count, {}});
+      const auto [entry, added] = open.try_emplace(key, chunk.tiles.size());
+      if (added || chunk.tiles[entry->second].readers.size() == kReadersPerTile) {
+        entry->second = chunk.tiles.size();
+        chunk.tiles.push_back({pages, page_count, {}});
       }
-      wave.visits[entry->second].readers.push_back(reader);
+      chunk.tiles[entry->second].readers.push_back(reader);
     }
-    wave.slots.push_back(slot);
+    chunk.slots.push_back(slot);
   }
-  return waves;
+  return chunks;
 }
 
-void Attention::visit(const Cpu& cpu, const Cache& cache, const AttentionLayer& layer, const Visit& visit,
-                      int kv_head, Rows queries, size_t partial_floats) const {
+void Attention::attend_to_tile(const Cpu& cpu, const KVCache& cache, const AttentionLayer& layer,
+                               const KVTile& tile, int kv_head, Rows queries, size_t partial_floats) const {
   const int head_size = cache.shape.head_size, group = layer.heads / cache.shape.kv_heads;
   Segment segment{{}, head_size, cache.shape.padded_head_size(), layer.scale};
-  for (int i = 0; i < visit.page_count; ++i)
-    segment.pages[i] = cache.head(visit.pages[i], layer.layer, kv_head);
+  for (int i = 0; i < tile.page_count; ++i)
+    segment.pages[i] = cache.head(tile.pages[i], layer.layer, kv_head);
   Query waiting[kQueriesAtOnce];
   int count = 0;
-  for (const Reader& reader : visit.readers) {
+  for (const TileReader& reader : tile.readers) {
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       if (count == kQueriesAtOnce) cpu.loops.attend(segment, waiting, std::exchange(count, 0));
       float* partial = partials_.as<float>() + (size_t(reader.slot) * layer.heads + head) * partial_floats;
@@ -81,13 +81,13 @@ void Attention::visit(const Cpu& cpu, const Cache& cache, const AttentionLayer& 
   cpu.loops.attend(segment, waiting, count);
 }
 
-void Attention::run(Cpu& cpu, Cache& cache, const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
-                    Rows out) {
+void Attention::run(Cpu& cpu, KVCache& cache, const AttentionLayer& layer, Rows queries, Rows keys,
+                    Rows values, Rows out) {
   const int head_size = cache.shape.head_size, kv_heads = cache.shape.kv_heads;
   // Split by head, since the keys of neighbouring positions share cache lines.
   cpu.pool.each(kv_heads, [&](int head) {
     for (int index = 0; index < static_cast<int>(rows_->size()); ++index) {
-      const Row& row = (*rows_)[index];
+      const TokenRow& row = (*rows_)[index];
       uint16_t* page = cache.head(row.pages[row.position / kPageTokens], layer.layer, head);
       cpu.loops.store_kv(keys[index] + head * head_size, values[index] + head * head_size, head_size,
                          row.position % kPageTokens, page);
@@ -98,16 +98,17 @@ void Attention::run(Cpu& cpu, Cache& cache, const AttentionLayer& layer, Rows qu
   if (planned == plans_.end()) planned = plans_.emplace(layer.window, plan(layer.window)).first;
   const size_t partial_floats = cache.shape.padded_head_size() + kLanes,
                slot_floats = partial_floats * layer.heads;
-  for (const Wave& wave : planned->second) {
-    partials_.ensure(wave.slots.back() * slot_floats * sizeof(float));
-    cpu.pool.each(static_cast<int>(wave.visits.size()) * kv_heads, [&](int task) {
-      visit(cpu, cache, layer, wave.visits[task / kv_heads], task % kv_heads, queries, partial_floats);
+  for (const RowChunk& chunk : planned->second) {
+    partials_.ensure(chunk.slots.back() * slot_floats * sizeof(float));
+    cpu.pool.each(static_cast<int>(chunk.tiles.size()) * kv_heads, [&](int task) {
+      attend_to_tile(cpu, cache, layer, chunk.tiles[task / kv_heads], task % kv_heads, queries,
+                     partial_floats);
     });
-    cpu.each_row(static_cast<int>(wave.slots.size()) - 1, [&](int row) {
-      const float* partials = partials_.as<float>() + wave.slots[row] * slot_floats;
+    cpu.each_row(static_cast<int>(chunk.slots.size()) - 1, [&](int row) {
+      const float* partials = partials_.as<float>() + chunk.slots[row] * slot_floats;
       for (int head = 0; head < layer.heads; ++head) {
-        cpu.loops.merge(partials + head * partial_floats, wave.slots[row + 1] - wave.slots[row], slot_floats,
-                        head_size, out[wave.first_row + row] + head * head_size);
+        cpu.loops.merge(partials + head * partial_floats, chunk.slots[row + 1] - chunk.slots[row],
+                        slot_floats, head_size, out[chunk.first_row + row] + head * head_size);
       }
     });
   }

@@ -9,7 +9,7 @@
 
 namespace tokenloom {
 
-struct CacheShape {
+struct KVCacheShape {
   int layers, kv_heads, head_size;
 
   int padded_head_size() const { return round_up(head_size, kLanes); }
@@ -18,9 +18,9 @@ struct CacheShape {
 };
 
 // A page holds every layer, so memory is touched in whole pages as they come into use.
-class Cache {
+class KVCache {
  public:
-  Cache(const CacheShape& layout, int count);
+  KVCache(const KVCacheShape& layout, int count);
 
   uint16_t* head(int page, int layer, int kv_head) const {
     return memory_.as<uint16_t>() +
@@ -28,7 +28,7 @@ class Cache {
   }
   void copy_page(int source, int target);
 
-  const CacheShape shape;
+  const KVCacheShape shape;
   const int pages;
 
  private:
@@ -47,34 +47,34 @@ struct AttentionLayer {
 class Attention {
  public:
   // The rows must outlive the step.
-  void begin_step(const std::vector<Row>& rows);
+  void begin_step(const std::vector<TokenRow>& rows);
 
   // Stores the rows' keys and values, then attends. A row's own key and value are read back from the cache.
-  void run(Cpu& cpu, Cache& cache, const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
+  void run(Cpu& cpu, KVCache& cache, const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
            Rows out);
 
  private:
-  struct Reader {
+  struct TileReader {
     int row, begin, end, slot;
   };
-  struct Visit {
+  struct KVTile {
     const int32_t* pages;
     int page_count;
-    std::vector<Reader> readers;
+    std::vector<TileReader> readers;
   };
   // As many rows as can hold their partial results at once.
-  struct Wave {
+  struct RowChunk {
     int first_row = 0;
     std::vector<int> slots{0};  // row i owns [slots[i], slots[i + 1])
-    std::vector<Visit> visits;
+    std::vector<KVTile> tiles;
   };
 
-  std::vector<Wave> plan(int window) const;
-  void visit(const Cpu& cpu, const Cache& cache, const AttentionLayer& layer, const Visit& visit, int kv_head,
-             Rows queries, size_t partial_floats) const;
+  std::vector<RowChunk> plan(int window) const;
+  void attend_to_tile(const Cpu& cpu, const KVCache& cache, const AttentionLayer& layer, const KVTile& tile,
+                      int kv_head, Rows queries, size_t partial_floats) const;
 
-  const std::vector<Row>* rows_ = nullptr;
-  std::map<int, std::vector<Wave>> plans_;  // by window
+  const std::vector<TokenRow>* rows_ = nullptr;
+  std::map<int, std::vector<RowChunk>> plans_;  // by window
   Memory partials_;
 };
 

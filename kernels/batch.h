@@ -12,10 +12,10 @@ struct Span {
   int start;                   // the position of the first token
   std::vector<int32_t> pages;  // the cache pages of the whole sequence, in order
   int wanted;                  // how many rows at the end need their output
-  int adapter = 0;             // 0 for none
+  int lora_id = 0;             // 0 for none
 };
 
-struct Row {
+struct TokenRow {
   int32_t token;
   int position;
   const int32_t* pages;

@@ -47,8 +47,8 @@ Matrix pack(Cpu& cpu, Array<const uint8_t> data, Format stored, int outputs, int
   return cpu.pack({stored, data.data()}, outputs, inputs, format);
 }
 
-void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<float, 2> out, bool fine,
-              std::optional<Mask> allowed) {
+void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<float, 2> out,
+              bool high_precision, std::optional<Mask> allowed) {
   const int panels = ceil_div(matrix.packed.outputs, kPanel);
   require(length(in.shape(1)) == matrix.packed.blocks * kBlock, "inputs must be padded to whole blocks");
   require(out.shape(0) == in.shape(0) && length(out.shape(1)) == panels * kPanel,
@@ -57,15 +57,15 @@ void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<fl
   const Target target{&matrix.packed, {out.data(), out.shape(1)}};
   nb::gil_scoped_release released;
   cpu.multiply({const_cast<float*>(in.data()), in.shape(1)}, length(in.shape(0)), {&target, 1},
-               {.fine = fine, .allowed = allowed ? allowed->data() : nullptr});
+               {.high_precision = high_precision, .allowed = allowed ? allowed->data() : nullptr});
   cpu.pool.rest();
 }
 
 auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result) {
   std::vector<Span> spans;
   size_t count = 0;
-  for (auto& [tokens, start, pages, wanted, adapter] : tuples) {
-    spans.push_back({std::move(tokens), start, std::move(pages), wanted, adapter});
+  for (auto& [tokens, start, pages, wanted, lora_id] : tuples) {
+    spans.push_back({std::move(tokens), start, std::move(pages), wanted, lora_id});
     count += wanted;
   }
   const size_t width = round_up(program.width(result), kBlock);
@@ -78,11 +78,11 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result
   return to_numpy(std::move(copy), {count, width});
 }
 
-void mix(Program& program, Program::Buffer target, Program::Buffer in, Program::Buffer scores,
+void moe(Program& program, Program::Buffer target, Program::Buffer in, Program::Buffer scores,
          const std::vector<std::tuple<Matrix, Matrix, Matrix>>& experts, int active, bool normalize) {
-  Mixture mixture{{}, active, normalize};
-  for (const auto& [gate, up, down] : experts) mixture.experts.push_back({gate, up, down});
-  program.mix(target, in, scores, std::move(mixture));
+  MoE layer{{}, active, normalize};
+  for (const auto& [gate, up, down] : experts) layer.experts.push_back({gate, up, down});
+  program.moe(target, in, scores, std::move(layer));
 }
 
 void bind_model(nb::module_& m) {
@@ -95,7 +95,7 @@ void bind_model(nb::module_& m) {
     return names;
   });
   m.def("page_bytes", [](int layers, int kv_heads, int head_size) {
-    return CacheShape{layers, kv_heads, head_size}.page_bytes();
+    return KVCacheShape{layers, kv_heads, head_size}.page_bytes();
   });
   nb::enum_<Format>(m, "Format")
       .value("F32", Format::kF32)
@@ -114,34 +114,34 @@ void bind_model(nb::module_& m) {
       .def("__init__",
            [](Cpu* cpu, int threads, const std::string& name) { new (cpu) Cpu(threads, loops_called(name)); })
       .def("pack", pack)
-      .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "fine"_a = false,
+      .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "high_precision"_a = false,
            "allowed"_a = nb::none());
-  nb::class_<Cache>(m, "Cache")
-      .def("__init__", [](Cache* cache, int layers, int kv_heads, int head_size,
-                          int pages) { new (cache) Cache({layers, kv_heads, head_size}, pages); })
-      .def("copy_page", &Cache::copy_page);
+  nb::class_<KVCache>(m, "KVCache")
+      .def("__init__", [](KVCache* cache, int layers, int kv_heads, int head_size,
+                          int pages) { new (cache) KVCache({layers, kv_heads, head_size}, pages); })
+      .def("copy_page", &KVCache::copy_page);
   nb::class_<Program>(m, "Program")
-      .def(nb::init<Cpu&, Cache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Cpu&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("buffer", &Program::buffer)
-      .def("rotation", &Program::rotation)
+      .def("rope_table", &Program::rope_table)
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
-      .def("project", &Program::project)
+      .def("linear", &Program::linear)
       .def("add_bias", &Program::add_bias)
-      .def("rotate", &Program::rotate)
+      .def("rope", &Program::rope)
       .def("attend", &Program::attend)
-      .def("gate", &Program::gate)
+      .def("glu", &Program::glu)
       .def("add", &Program::add)
       .def("scale", &Program::scale)
-      .def("mix", mix)
-      .def("adapt", &Program::adapt)
+      .def("moe", moe)
+      .def("lora", &Program::lora)
       .def("keep_wanted", &Program::keep_wanted)
       .def("run", run);
 }
 
 // These take microseconds, so they keep the GIL: getting it back could take far longer.
 void bind_sampling(nb::module_& m) {
-  nb::class_<Loops>(m, "Logits")
+  nb::class_<Loops>(m, "LogitKernels")
       .def_static("on", &loops_called, nb::rv_policy::reference)
       .def("highest", [](const Loops& loops,
                          Values values) { return loops.highest(values.data(), length(values.size())); })

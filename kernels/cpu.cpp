@@ -40,10 +40,12 @@ void Cpu::multiply(Rows in, int count, std::span<const Target> targets, const Pr
   if (count == 0) return;
   const Packed& first = *targets.front().weights;
   // An odd number of cache lines keeps a tile's rows from competing for the same cache sets.
-  const size_t row_bytes = ((loops.prepared_bytes(first, options.fine) + 63) / 64 | 1) * 64;
+  const size_t row_bytes = ((loops.prepared_bytes(first, options.high_precision) + 63) / 64 | 1) * 64;
   prepared_.ensure(count * row_bytes);
   uint8_t* prepared = prepared_.as();
-  each_row(count, [&](int row) { loops.prepare(first, options.fine, in[row], prepared + row * row_bytes); });
+  each_row(count, [&](int row) {
+    loops.prepare(first, options.high_precision, in[row], prepared + row * row_bytes);
+  });
 
   int panels = 0;
   for (const Target& target : targets) panels += ceil_div(target.weights->outputs, kPanel);
@@ -55,8 +57,9 @@ void Cpu::multiply(Rows in, int count, std::span<const Target> targets, const Pr
       for (; panel * kPanel >= target->weights->outputs; ++target)
         panel -= ceil_div(target->weights->outputs, kPanel);
       if (options.allowed != nullptr && options.allowed[panel] == 0) return;
-      loops.multiply({target->weights, panel, prepared + row * row_bytes, row_bytes, rows, options.fine,
-                      target->out[row] + panel * kPanel, target->out.stride, options.accumulate});
+      loops.multiply({target->weights, panel, prepared + row * row_bytes, row_bytes, rows,
+                      options.high_precision, target->out[row] + panel * kPanel, target->out.stride,
+                      options.accumulate});
     });
   }
 }

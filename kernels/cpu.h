@@ -8,7 +8,7 @@
 
 #include "loops.h"
 #include "memory.h"
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace tokenloom {
 
@@ -39,7 +39,7 @@ struct Target {
 
 struct ProductOptions {
   bool accumulate = false;
-  bool fine = false;
+  bool high_precision = false;
   const uint32_t* allowed = nullptr;  // a word for each panel; where it is 0 the outputs are left untouched
 };
 
@@ -63,7 +63,7 @@ class Cpu {
   }
 
   const Loops& loops;
-  Pool pool;
+  ThreadPool pool;
 
  private:
   // Matrices are cut from large slabs, so that small ones sit in huge pages too.

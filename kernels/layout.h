@@ -18,7 +18,7 @@ constexpr int kLine = 64;  // bytes in a cache line
 constexpr int kRunBlocks = 8;
 
 template <Format F>
-struct Layout {
+struct QuantLayout {
   static constexpr Format kFormat = F;
   static constexpr int kBits = F == Format::kQ8_0                         ? 8
                                : F == Format::kQ6_K                       ? 6
@@ -34,15 +34,15 @@ struct Layout {
 
 namespace {
 
-// Calls `body(Layout<format>)`, for a quantized format.
+// Calls `body(QuantLayout<format>)`, for a quantized format.
 template <class Body>
 auto with_layout(Format format, const Body& body) {
-  if (format == Format::kQ4_0) return body(Layout<Format::kQ4_0>{});
-  if (format == Format::kQ5_0) return body(Layout<Format::kQ5_0>{});
-  if (format == Format::kQ4_K) return body(Layout<Format::kQ4_K>{});
-  if (format == Format::kQ5_K) return body(Layout<Format::kQ5_K>{});
-  if (format == Format::kQ6_K) return body(Layout<Format::kQ6_K>{});
-  return body(Layout<Format::kQ8_0>{});
+  if (format == Format::kQ4_0) return body(QuantLayout<Format::kQ4_0>{});
+  if (format == Format::kQ5_0) return body(QuantLayout<Format::kQ5_0>{});
+  if (format == Format::kQ4_K) return body(QuantLayout<Format::kQ4_K>{});
+  if (format == Format::kQ5_K) return body(QuantLayout<Format::kQ5_K>{});
+  if (format == Format::kQ6_K) return body(QuantLayout<Format::kQ6_K>{});
+  return body(QuantLayout<Format::kQ8_0>{});
 }
 
 [[maybe_unused]] constexpr bool is_quantized(Format format) { return format >= Format::kQ8_0; }

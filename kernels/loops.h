@@ -47,7 +47,7 @@ struct Product {
   const uint8_t* rows;
   size_t row_bytes;
   int count;
-  bool fine;
+  bool high_precision;
   float* out;  // the panel's first output in the first row
   size_t out_stride;
   bool accumulate;
@@ -75,16 +75,16 @@ struct Loops {
 
   void (*pack)(const Source& source, const Packed& packed, int panel);
   void (*unpack_row)(const Packed& packed, int output, float* out);
-  // Turns a row of inputs into what `multiply` reads. `fine` asks for about 16 bits instead of 8.
-  size_t (*prepared_bytes)(const Packed& weights, bool fine);
-  void (*prepare)(const Packed& weights, bool fine, const float* row, uint8_t* out);
+  // Turns a row of inputs into what `multiply` reads. `high_precision` asks for about 16 bits instead of 8.
+  size_t (*prepared_bytes)(const Packed& weights, bool high_precision);
+  void (*prepare)(const Packed& weights, bool high_precision, const float* row, uint8_t* out);
   void (*multiply)(const Product& product);
 
   // Rows are padded with zeros to whole vectors.
   void (*rms_norm)(const float* in, const float* weight, int width, float epsilon, float* out);
   // SiLU, or GELU in its tanh form, of `gate`; times `up`.
-  void (*gate)(const float* gate, const float* up, int width, bool gelu, float* out);
-  void (*rotate)(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs);
+  void (*glu)(const float* gate, const float* up, int width, bool gelu, float* out);
+  void (*rope)(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs);
 
   void (*store_kv)(const float* key, const float* value, int head_size, int slot, uint16_t* page);
   void (*attend)(const Segment& segment, const Query* queries, int count);

@@ -17,11 +17,11 @@ Program::Buffer Program::buffer(int width) {
   return static_cast<Buffer>(buffers_.size()) - 1;
 }
 
-int Program::rotation(std::vector<float> frequencies, float magnitude) {
+int Program::rope_table(std::vector<float> frequencies, float magnitude) {
   require(2 * static_cast<int>(frequencies.size()) <= cache_.shape.head_size,
           "a head has too few dimensions");
-  rotations_.push_back({std::move(frequencies), magnitude, {}});
-  return static_cast<int>(rotations_.size()) - 1;
+  rope_tables_.push_back({std::move(frequencies), magnitude, {}});
+  return static_cast<int>(rope_tables_.size()) - 1;
 }
 
 Rows Program::rows(Buffer buffer) const {
@@ -70,7 +70,7 @@ void Program::norm_heads(Buffer out, Buffer in, std::vector<float> weight, float
   });
 }
 
-void Program::project(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate) {
+void Program::linear(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate) {
   std::map<Format, std::vector<std::pair<Buffer, Matrix>>> by_format;
   for (const auto& [out, matrix] : targets) {
     require(matrix.packed.inputs == width(in) && matrix.packed.outputs == width(out),
@@ -95,14 +95,14 @@ void Program::add_bias(Buffer target, std::vector<float> bias) {
   });
 }
 
-void Program::rotate(Buffer target, int rotation) {
+void Program::rope(Buffer target, int rope_table) {
   const int head_size = cache_.shape.head_size, heads = width(target) / head_size;
-  const int pairs = static_cast<int>(rotations_.at(rotation).frequencies.size());
+  const int pairs = static_cast<int>(rope_tables_.at(rope_table).frequencies.size());
   require(!narrowed_, "positions are gone after keep_wanted");
   operations_.push_back([=, this] {
     cpu_.each_row(count_, [&](int row) {
-      const float* cosines = rotations_[rotation].table.data() + size_t{2} * pairs * row;
-      cpu_.loops.rotate(rows(target)[row], heads, head_size, cosines, cosines + pairs, pairs);
+      const float* cosines = rope_tables_[rope_table].table.data() + size_t{2} * pairs * row;
+      cpu_.loops.rope(rows(target)[row], heads, head_size, cosines, cosines + pairs, pairs);
     });
   });
 }
@@ -120,11 +120,11 @@ void Program::attend(Buffer out, Buffer queries, Buffer keys, Buffer values, int
   });
 }
 
-void Program::gate(Buffer out, Buffer gate, Buffer up, bool gelu) {
+void Program::glu(Buffer out, Buffer gate, Buffer up, bool gelu) {
   require(width(out) == width(gate) && width(out) == width(up), "a gate keeps its width");
   operations_.push_back([=, this] {
     cpu_.each_row(count_, [&](int row) {
-      cpu_.loops.gate(rows(gate)[row], rows(up)[row], buffers_[out].width, gelu, rows(out)[row]);
+      cpu_.loops.glu(rows(gate)[row], rows(up)[row], buffers_[out].width, gelu, rows(out)[row]);
     });
   });
 }
@@ -147,25 +147,25 @@ void Program::scale(Buffer target, float factor) {
   });
 }
 
-void Program::mix(Buffer target, Buffer in, Buffer scores, Mixture mixture) {
-  require(width(scores) == static_cast<int>(mixture.experts.size()) && target != in,
+void Program::moe(Buffer target, Buffer in, Buffer scores, MoE layer) {
+  require(width(scores) == static_cast<int>(layer.experts.size()) && target != in,
           "each expert needs a score");
-  for (const auto& [gate, up, down] : mixture.experts) {
+  for (const auto& [gate, up, down] : layer.experts) {
     require(gate.packed.inputs == width(in) && up.packed.inputs == width(in) &&
                 gate.packed.outputs == down.packed.inputs && up.packed.outputs == down.packed.inputs &&
                 down.packed.outputs == width(target),
             "an expert does not fit");
   }
   operations_.push_back(
-      [=, this] { router_.mix(cpu_, mixture, rows(in), rows(scores), count_, rows(target)); });
+      [=, this] { routed_.moe(cpu_, layer, rows(in), rows(scores), count_, rows(target)); });
 }
 
-void Program::adapt(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int adapter) {
+void Program::lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id) {
   require(down.packed.inputs == width(in) && down.packed.outputs == up.packed.inputs &&
               up.packed.outputs == width(target),
           "an adapter does not fit");
   operations_.push_back(
-      [=, this] { router_.adapt(cpu_, down, up, rows(in), adapters_, adapter, rows(target)); });
+      [=, this] { routed_.lora(cpu_, down, up, rows(in), lora_ids_, lora_id, rows(target)); });
 }
 
 void Program::keep_wanted(std::vector<Buffer> buffers) {
@@ -173,8 +173,8 @@ void Program::keep_wanted(std::vector<Buffer> buffers) {
   require(!std::exchange(narrowed_, true), "rows can be dropped only once");
   operations_.push_back([=, this] {
     count_ = static_cast<int>(wanted_.size());
-    for (int row = 0; row < count_; ++row) adapters_[row] = adapters_[wanted_[row]];
-    adapters_.resize(count_);
+    for (int row = 0; row < count_; ++row) lora_ids_[row] = lora_ids_[wanted_[row]];
+    lora_ids_.resize(count_);
     for (Buffer buffer : buffers) {
       const Rows all = rows(buffer);
       for (int row = 0; row < count_; ++row) {
@@ -187,7 +187,7 @@ void Program::keep_wanted(std::vector<Buffer> buffers) {
 void Program::load(const std::vector<Span>& spans) {
   rows_.clear();
   wanted_.clear();
-  adapters_.clear();
+  lora_ids_.clear();
   for (const Span& span : spans) {
     const int count = static_cast<int>(span.tokens.size());
     require(span.start >= 0 && span.wanted >= 0 && span.wanted <= count, "a span's bounds are out of range");
@@ -197,7 +197,7 @@ void Program::load(const std::vector<Span>& spans) {
       require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary_, "a token is outside the vocabulary");
       if (i >= count - span.wanted) wanted_.push_back(static_cast<int>(rows_.size()));
       rows_.push_back({span.tokens[i], span.start + i, span.pages.data()});
-      adapters_.push_back(span.adapter);
+      lora_ids_.push_back(span.lora_id);
     }
   }
   count_ = static_cast<int>(rows_.size());
@@ -207,14 +207,14 @@ Rows Program::run(const std::vector<Span>& spans, Buffer result) {
   require(narrowed_ && result >= 0 && size_t(result) < buffers_.size(), "the program is not complete");
   load(spans);
   for (Storage& storage : buffers_) storage.memory.ensure(count_ * stride_of(storage.width) * sizeof(float));
-  for (Rotation& rotation : rotations_) {
-    const size_t pairs = rotation.frequencies.size();
-    rotation.table.resize(2 * pairs * count_);
+  for (RopeTable& rope_table : rope_tables_) {
+    const size_t pairs = rope_table.frequencies.size();
+    rope_table.table.resize(2 * pairs * count_);
     cpu_.each_row(count_, [&](int row) {
       for (size_t i = 0; i < pairs; ++i) {
-        const float angle = static_cast<float>(rows_[row].position) * rotation.frequencies[i];
-        rotation.table[2 * pairs * row + i] = rotation.magnitude * std::cos(angle);
-        rotation.table[2 * pairs * row + pairs + i] = rotation.magnitude * std::sin(angle);
+        const float angle = static_cast<float>(rows_[row].position) * rope_table.frequencies[i];
+        rope_table.table[2 * pairs * row + i] = rope_table.magnitude * std::cos(angle);
+        rope_table.table[2 * pairs * row + pairs + i] = rope_table.magnitude * std::sin(angle);
       }
     });
   }

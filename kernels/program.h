@@ -16,28 +16,28 @@ class Program {
  public:
   using Buffer = int;
 
-  Program(Cpu& cpu, Cache& cache) : cpu_(cpu), cache_(cache) {}
+  Program(Cpu& cpu, KVCache& cache) : cpu_(cpu), cache_(cache) {}
   Program(const Program&) = delete;
 
   Buffer buffer(int width);
   // Registers the angles for each position; a pair of dimensions turns by position times its frequency.
   // It is also scaled by `magnitude`.
-  int rotation(std::vector<float> frequencies, float magnitude);
+  int rope_table(std::vector<float> frequencies, float magnitude);
 
   void embed(Buffer out, const Matrix& table);
   // A weight as long as a head normalizes each head apart.
   void rms_norm(Buffer out, Buffer in, std::vector<float> weight, float epsilon);
   // Each buffer gets, or with `accumulate` gains, the input times its matrix.
-  void project(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate);
+  void linear(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate);
   void add_bias(Buffer target, std::vector<float> bias);
-  void rotate(Buffer target, int rotation);
+  void rope(Buffer target, int rope_table);
   void attend(Buffer out, Buffer queries, Buffer keys, Buffer values, int layer, float scale, int window);
-  void gate(Buffer out, Buffer gate, Buffer up, bool gelu);
+  void glu(Buffer out, Buffer gate, Buffer up, bool gelu);
   void add(Buffer target, Buffer in);
   void scale(Buffer target, float factor);
-  // See Router for these two.
-  void mix(Buffer target, Buffer in, Buffer scores, Mixture mixture);
-  void adapt(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int adapter);
+  // See RoutedLinear for these two.
+  void moe(Buffer target, Buffer in, Buffer scores, MoE layer);
+  void lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id);
   // Drops the rows whose output nobody wants from these buffers. Nothing after it may depend on positions.
   void keep_wanted(std::vector<Buffer> buffers);
 
@@ -50,7 +50,7 @@ class Program {
     int width;
     Memory memory;
   };
-  struct Rotation {
+  struct RopeTable {
     std::vector<float> frequencies;
     float magnitude;
     std::vector<float> table;  // for each row, the cosines and then the sines
@@ -62,18 +62,18 @@ class Program {
   void load(const std::vector<Span>& spans);
 
   Cpu& cpu_;
-  Cache& cache_;
+  KVCache& cache_;
   Attention attention_;
-  Router router_;
+  RoutedLinear routed_;
   std::vector<Storage> buffers_;
-  std::vector<Rotation> rotations_;
+  std::vector<RopeTable> rope_tables_;
   std::vector<std::function<void()>> operations_;
   int vocabulary_ = 0;
   bool narrowed_ = false;
 
-  std::vector<Row> rows_;
+  std::vector<TokenRow> rows_;
   std::vector<int> wanted_;
-  std::vector<int> adapters_;  // of the rows still being computed
+  std::vector<int> lora_ids_;  // of the rows still being computed
   int count_ = 0;              // the rows still being computed
 };
 

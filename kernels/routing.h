@@ -11,21 +11,21 @@ struct Expert {
   Matrix gate, up, down;
 };
 
-struct Mixture {
+struct MoE {
   std::vector<Expert> experts;
   int active;      // for each row
   bool normalize;  // whether the weights of the active experts sum to 1
 };
 
-class Router {
+class RoutedLinear {
  public:
   // Each row gains the weighted outputs of its best experts. Ties go to the lower index, and outputs are
   // added in the order of the experts.
-  void mix(Cpu& cpu, const Mixture& mixture, Rows in, Rows scores, int count, Rows out);
+  void moe(Cpu& cpu, const MoE& layer, Rows in, Rows scores, int count, Rows out);
 
   // The rows whose adapter is this one gain their input times `down` times `up`.
-  void adapt(Cpu& cpu, const Matrix& down, const Matrix& up, Rows in, std::span<const int> adapters,
-             int adapter, Rows out);
+  void lora(Cpu& cpu, const Matrix& down, const Matrix& up, Rows in, std::span<const int> lora_ids,
+            int lora_id, Rows out);
 
  private:
   struct Pick {

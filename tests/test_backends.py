@@ -7,9 +7,9 @@ from support import models
 from support.fake import outcome
 from support.gguf_files import write_gguf
 from tokenloom import _kernels
-from tokenloom.backends.protocol import Capacity, Draw, Span
+from tokenloom.backends.protocol import Capacity, SamplingParams, Span
 from tokenloom.backends.torch import TorchBackend
-from tokenloom.engine.intake import Intake, Raw
+from tokenloom.engine.input_processor import InputProcessor, RawPrompt
 from tokenloom.engine.model import start_engine
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import UnsupportedError
@@ -123,21 +123,28 @@ def test_drawing_on_the_device_follows_the_same_distribution(folder):
     weights = np.exp(models.log_softmax(logits[order] / 0.3))
     for top_p, min_p in ((0.7, 0.0), (1.0, 0.3), (0.0, 0.0)):
         kept = weights * ((np.cumsum(weights) - weights <= top_p) & (weights >= min_p * weights[0]))
-        drawn = [output.draw(0, [Draw(0.3, 20, top_p, min_p, fraction)])[0] for fraction in np.arange(0.5, 200) / 200]
+        drawn = [
+            output.draw(0, [SamplingParams(0.3, 20, top_p, min_p, fraction)])[0]
+            for fraction in np.arange(0.5, 200) / 200
+        ]
         assert np.allclose([drawn.count(token) / 200 for token in order], kept / kept.sum(), atol=0.01)
 
 
 def test_plain_requests_leave_the_logits_on_the_device(folder, monkeypatch):
     model, texts = models.checkpoint(folder), []
-    for draws in (False, True):
-        backend, settings = TorchBackend(model, Capacity(), "cpu", 2, draws), EngineSettings(model="tiny")
-        if draws:
+    for samples_on_device in (False, True):
+        backend, settings = TorchBackend(model, Capacity(), "cpu", 2, samples_on_device), EngineSettings(model="tiny")
+        if samples_on_device:
             monkeypatch.setattr(backend, "logits", None)
         engine = start_engine(backend, settings)
-        intake = Intake(Tokenizer(model.tokenizer_json, 300), None, 200, settings, {}, Options(), engine.stats)
+        input_processor = InputProcessor(
+            Tokenizer(model.tokenizer_json, 300), None, 200, settings, {}, Options(), engine.stats
+        )
         texts.append(
             outcome(
-                engine.submit(intake.prepare([Raw([5, 6] * 9)], Options(temperature=0, max_tokens=30, n=2)).choices)
+                engine.submit(
+                    input_processor.prepare([RawPrompt([5, 6] * 9)], Options(temperature=0, max_tokens=30, n=2)).choices
+                )
             )
         )
         engine.stop()

@@ -12,12 +12,12 @@ from support.server import ROOT, serving
 from tokenloom.api.access import read_keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli import main
-from tokenloom.cli.flags import Sources
+from tokenloom.cli.flags import SettingSources
 from tokenloom.engine.settings import EngineSettings
 
 
 def read(*arguments):
-    sources = Sources("serve", [EngineSettings, ServerSettings], list(map(str, arguments)))
+    sources = SettingSources("serve", [EngineSettings, ServerSettings], list(map(str, arguments)))
     return sources.build(EngineSettings), sources.build(ServerSettings), sources.idle_flags
 
 

@@ -11,11 +11,11 @@ from support import models, protocols
 from support.client import CAT, CHAT, TEXT, force, together, user
 from support.protocols import RESPONSES
 from support.server import serving
-from tokenloom.cluster.routing import Router, fingerprints
+from tokenloom.cluster.routing import ReplicaRouter, fingerprints
 
 
 def test_a_conversation_returns_unless_its_replica_is_overloaded_or_gone():
-    router, talk = Router(3, 2, by_prefix=True), [{"role": "system", "content": "s"}, *user("a")]
+    router, talk = ReplicaRouter(3, 2, by_prefix=True), [{"role": "system", "content": "s"}, *user("a")]
     home = router.pick(fingerprints("key", {"messages": talk}), [0, 1, 2])
     later = fingerprints("key", {"messages": [*talk, *user("b")]})
     router.load[home] = 2

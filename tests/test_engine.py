@@ -8,13 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.fake import CONTEXT, outcome, rig
-from tokenloom.engine.intake import Raw
+from tokenloom.engine.input_processor import RawPrompt
 from tokenloom.events import EngineError, Finish, OverloadedError
 from tokenloom.options import Options, OutputFormat
 
 STEMS = [[], [1, 2, 3] * 3, [1, 2, 3] * 12, [4, 4, 1, 2] * 5]
 prompts = st.builds(
-    lambda stem, rest: Raw(stem + rest), st.sampled_from(STEMS), st.lists(st.integers(1, 4), min_size=1, max_size=9)
+    lambda stem, rest: RawPrompt(stem + rest),
+    st.sampled_from(STEMS),
+    st.lists(st.integers(1, 4), min_size=1, max_size=9),
 )
 options = st.builds(
     Options,
@@ -53,7 +55,7 @@ def hold_first_step(made):
     """Returns an event that lets the engine go on, so that requests can arrive together."""
     gate, entered, check = threading.Event(), threading.Event(), made.backend.before_step
     made.backend.before_step = lambda spans: (entered.set(), gate.wait(), check(spans))
-    made.submit([Raw([7])], Options(max_tokens=1))
+    made.submit([RawPrompt([7])], Options(max_tokens=1))
     entered.wait()
     return gate
 
@@ -66,11 +68,11 @@ def hold_first_step(made):
     idle=st.sampled_from([0, 3, 1000]),
     running=st.integers(1, 6),
     budget=st.sampled_from([1, 5, 32, 1000]),
-    guessing=st.booleans(),
+    speculation=st.booleans(),
     hang_ups=st.sets(st.integers(0, 5), max_size=2),
 )
 def test_any_load_gives_the_outputs_of_running_alone(
-    requests, page_tokens, spare, idle, running, budget, guessing, hang_ups
+    requests, page_tokens, spare, idle, running, budget, speculation, hang_ups
 ):
     expected = []
     for request in requests:
@@ -78,7 +80,7 @@ def test_any_load_gives_the_outputs_of_running_alone(
             expected.append(outcome(alone.submit(*request)))
     pages = CONTEXT // page_tokens + spare
     with rig(
-        page_tokens=page_tokens, pages=pages, idle=idle, running=running, budget=budget, guessing=guessing
+        page_tokens=page_tokens, pages=pages, idle=idle, running=running, budget=budget, speculation=speculation
     ) as made:
         watch_pages(made)
         gate = hold_first_step(made)
@@ -94,9 +96,13 @@ def test_any_load_gives_the_outputs_of_running_alone(
     assert made.scheduler.pages.available == pages and not made.scheduler.running and not made.scheduler.waiting
 
 
-def test_a_full_cache_preempts_and_guesses_are_used():
-    with rig(pages=CONTEXT // 4, guessing=True) as made:
-        answers = outcome(made.submit([Raw([1]), Raw([2]), Raw([3])], Options(max_tokens=80, ignore_eos=True, seed=1)))
+def test_a_full_cache_preempts_and_drafts_are_used():
+    with rig(pages=CONTEXT // 4, speculation=True) as made:
+        answers = outcome(
+            made.submit(
+                [RawPrompt([1]), RawPrompt([2]), RawPrompt([3])], Options(max_tokens=80, ignore_eos=True, seed=1)
+            )
+        )
         assert [answer["end"] for answer in answers.values()] == [("length", None, 80)] * 3
         assert made.engine.stats.preemptions > 0 and made.engine.stats.accepted_tokens > 0
 
@@ -104,7 +110,7 @@ def test_a_full_cache_preempts_and_guesses_are_used():
 def test_requests_that_arrive_together_compute_a_common_prefix_once():
     with rig(budget=24) as made:
         gate = hold_first_step(made)
-        streams = [made.submit([Raw([1, 2] * 40 + [n])], Options(max_tokens=1, n=2)) for n in (3, 4, 5)]
+        streams = [made.submit([RawPrompt([1, 2] * 40 + [n])], Options(max_tokens=1, n=2)) for n in (3, 4, 5)]
         gate.set()
         for stream in streams:
             outcome(stream)
@@ -115,15 +121,15 @@ def test_requests_that_arrive_together_compute_a_common_prefix_once():
 @pytest.mark.parametrize(("owner", "salt", "cached"), [("ann", None, 29), ("bob", None, 0), ("ann", "pepper", 0)])
 def test_a_prefix_is_shared_only_under_one_key_and_salt(owner, salt, cached):
     with rig() as made:
-        outcome(made.submit([Raw([1, 2] * 15)], Options(max_tokens=1), "ann"))
-        stream = made.submit([Raw([1, 2] * 15)], Options(max_tokens=1, cache_salt=salt), owner)
+        outcome(made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1), "ann"))
+        stream = made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1, cache_salt=salt), owner)
         assert [e.usage.cached_tokens for batch in stream for e in batch if isinstance(e, Finish)] == [cached]
 
 
 def test_forced_text_takes_one_step():
     with rig() as made:
         shape = OutputFormat("regex", "(a|b)" + "d" * 30 + "(a|b)")
-        answer = outcome(made.submit([Raw([1])], Options(output_format=shape, logprobs=0)))[0]
+        answer = outcome(made.submit([RawPrompt([1])], Options(output_format=shape, logprobs=0)))[0]
         assert len(answer["text"]) == 32 and all(logprob is not None for _, _, logprob, _ in answer["tokens"])
         assert len(made.backend.steps) <= 4
 
@@ -135,21 +141,21 @@ def test_a_crowd_does_not_starve_another_key_or_a_higher_priority(owner, priorit
 
         def arrive(spans):
             if len(made.backend.steps) == 3:
-                late.append(made.submit([Raw([4, 4])], Options(max_tokens=1, priority=priority), owner))
+                late.append(made.submit([RawPrompt([4, 4])], Options(max_tokens=1, priority=priority), owner))
             if any(span.tokens == [4, 4] for span in spans):
                 late.append(len(made.backend.steps))
 
         made.backend.before_step = arrive
-        outcome(made.submit([Raw([1])], Options(max_tokens=60, ignore_eos=True, n=20), "ann"))
+        outcome(made.submit([RawPrompt([1])], Options(max_tokens=60, ignore_eos=True, n=20), "ann"))
         assert late[1] == 4
 
 
 def test_a_reader_that_stalls_pauses_only_its_own_request():
     with rig(running=200, pages=6000) as made:
         many = Options(max_tokens=90, ignore_eos=True, n=150, allowed_token_ids=[1, 2])
-        stalled = made.submit([Raw([1])], many)
+        stalled = made.submit([RawPrompt([1])], many)
         for _ in range(2):
-            assert outcome(made.submit([Raw([2])], Options(max_tokens=90, ignore_eos=True)))[0]["end"][2] == 90
+            assert outcome(made.submit([RawPrompt([2])], Options(max_tokens=90, ignore_eos=True)))[0]["end"][2] == 90
         assert made.engine.stats.generated_tokens < 5000
         assert [choice["end"][2] for choice in outcome(stalled).values()] == [90] * 150
 
@@ -157,9 +163,9 @@ def test_a_reader_that_stalls_pauses_only_its_own_request():
 def test_a_full_queue_refuses_at_once():
     with rig(queue=3) as made:
         gate = hold_first_step(made)
-        waiting = made.submit([Raw([1])], Options(n=3, max_tokens=1))
+        waiting = made.submit([RawPrompt([1])], Options(n=3, max_tokens=1))
         with pytest.raises(OverloadedError):
-            made.submit([Raw([1])], Options())
+            made.submit([RawPrompt([1])], Options())
         gate.set()
         assert len(outcome(waiting)) == 3
 
@@ -170,16 +176,16 @@ def test_a_dead_engine_fails_every_request_and_says_so():
         made.engine.on_failure = told.set
         made.backend.before_step = lambda spans: 1 / 0
         with pytest.raises(EngineError, match="ZeroDivisionError"):
-            outcome(made.submit([Raw([1])], Options()))
+            outcome(made.submit([RawPrompt([1])], Options()))
         assert told.wait(10)
         with pytest.raises(EngineError):
-            made.submit([Raw([1])], Options())
+            made.submit([RawPrompt([1])], Options())
 
 
 @given(banned=st.lists(st.text("abcd", min_size=2, max_size=4), min_size=1, max_size=4), seed=st.integers(0, 99))
 def test_banned_strings_never_appear_under_any_tokenization(banned, seed):
-    with rig(guessing=True) as made:
+    with rig(speculation=True) as made:
         asked = Options(banned_strings=banned, seed=seed, max_tokens=40, temperature=2, min_tokens=10)
-        text = outcome(made.submit([Raw([1])], asked))[0]["text"]
+        text = outcome(made.submit([RawPrompt([1])], asked))[0]["text"]
     dead_end = any(all(any(ban in text[:i] + c for ban in banned) for c in "abcd") for i in range(len(text)))
     assert len(text) >= 10 and (dead_end or not any(ban in text for ban in banned))

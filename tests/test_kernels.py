@@ -52,8 +52,8 @@ def test_the_largest_products_do_not_saturate(name, kind):
 @every_set
 def test_fine_inputs_match_the_portable_kernels(name):
     weights, rows = normal(64, 128), normal(5, 128) ** 3
-    expected = product(Cpu(1, "portable"), weights, rows, Format.Q8_0, fine=True)
-    assert error(product(Cpu(1, name), weights, rows, Format.Q8_0, fine=True), expected) < 1e-3
+    expected = product(Cpu(1, "portable"), weights, rows, Format.Q8_0, high_precision=True)
+    assert error(product(Cpu(1, name), weights, rows, Format.Q8_0, high_precision=True), expected) < 1e-3
 
 
 @every_set
@@ -67,7 +67,7 @@ def test_a_mask_skips_whole_panels(name):
 @every_set
 @pytest.mark.parametrize("size", [1, 15, 33, 5000])
 def test_passes_over_logits(name, size):
-    kernels, values = _kernels.Logits.on(name), np.round(normal(size) * 8, 1)
+    kernels, values = _kernels.LogitKernels.on(name), np.round(normal(size) * 8, 1)
     assert kernels.highest(values) == values.max()
     assert kernels.exp_sum(values, values.max()) == pytest.approx(
         np.exp(values - values.max(), dtype=np.float64).sum(), 1e-5
@@ -85,9 +85,9 @@ def test_stored_formats_keep_their_values(name, kind):
     data, weights = random_blocks(kind, 40, 512)
     cpu, rows = Cpu(2, name), np.concatenate([normal(9, 512), np.ones((1, 512), np.float32)])
     matrix, out = cpu.pack(data.ravel(), Format[kind], 40, 512, Format[kind]), np.zeros((10, 64), np.float32)
-    cpu.multiply(matrix, rows, out, fine=True)
+    cpu.multiply(matrix, rows, out, high_precision=True)
     assert error(out[:, :40], rows @ weights.T) < 2e-4
-    program = _kernels.Program(cpu, _kernels.Cache(1, 1, 32, 2))
+    program = _kernels.Program(cpu, _kernels.KVCache(1, 1, 32, 2))
     program.embed(stream := program.buffer(512), matrix)
     program.keep_wanted([stream])
     assert np.array_equal(program.run([(list(range(40)), 0, [0, 1], 40, 0)], stream), weights)
@@ -101,7 +101,7 @@ def test_a_draw_follows_the_weights_and_never_picks_zero():
 
 def test_indices_are_checked_before_any_memory_is_touched():
     cpu = Cpu(1, "portable")
-    program = _kernels.Program(cpu, _kernels.Cache(1, 1, 32, 2))
+    program = _kernels.Program(cpu, _kernels.KVCache(1, 1, 32, 2))
     stream = program.buffer(32)
     program.embed(stream, cpu.pack(normal(10, 32).view(np.uint8).ravel(), Format.F32, 10, 32, Format.F32))
     program.keep_wanted([stream])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.decoding import penalties
-from tokenloom.decoding.rows import mask_of
+from tokenloom.decoding.logits import mask_of
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.options import Options
@@ -86,9 +86,9 @@ def row(tokenizer, seed):
     return logits
 
 
-def distribution(pool, size):
+def distribution(candidates, size):
     full = np.zeros(size)
-    full[slice(None) if pool.ids is None else pool.ids] = softmax(pool.logits.astype(np.float64))
+    full[slice(None) if candidates.ids is None else candidates.ids] = softmax(candidates.logits.astype(np.float64))
     return full
 
 
@@ -121,10 +121,10 @@ def test_the_distribution_matches_the_reference(tokenizer, fields, masked):
     allowed = np.arange(0, size, 3 if masked else 1)
     for seed in range(3):
         options, sampler = sampler_for(tokenizer, **fields)
-        pool, place = sampler.draw(row(tokenizer, seed), HISTORY, mask_of(allowed, size) if masked else None)
+        candidates, place = sampler.draw(row(tokenizer, seed), HISTORY, mask_of(allowed, size) if masked else None)
         expected = reference(row(tokenizer, seed), options, allowed)
-        assert np.abs(distribution(pool, size) - expected).sum() < 1e-4
-        assert expected[pool.token_at(place)] > 0
+        assert np.abs(distribution(candidates, size) - expected).sum() < 1e-4
+        assert expected[candidates.token_at(place)] > 0
 
 
 def test_draws_follow_the_distribution(tokenizer):
@@ -132,7 +132,8 @@ def test_draws_follow_the_distribution(tokenizer):
     logits = np.full(tokenizer.vocabulary.size, -9, np.float32)
     logits[[4, 40, 400]] = np.log([0.6, 0.3, 0.1])
     draws = [
-        (pool := sampler.draw(logits.copy(), np.zeros(PROMPT + n, int), None))[0].token_at(pool[1]) for n in range(3000)
+        (candidates := sampler.draw(logits.copy(), np.zeros(PROMPT + n, int), None))[0].token_at(candidates[1])
+        for n in range(3000)
     ]
     assert np.allclose([draws.count(token) / 3000 for token in (4, 40, 400)], [0.6, 0.3, 0.1], atol=0.025)
 
@@ -150,9 +151,9 @@ def test_mirostat_matches_the_reference(tokenizer, version):
             int(((s - 1) * 2**cap / (1 - size ** (1 - s))) ** (1 / s)) if version == 1 else (-np.log2(p) <= cap).sum()
         )
         expected = softmax(keep(logits, order[: max(count, 1)]))
-        pool, place = sampler.draw(row(tokenizer, step), np.zeros(PROMPT + step, int), None)
-        assert np.abs(distribution(pool, size) - expected).sum() < 1e-4
-        cap -= 0.3 * (-np.log2(expected[pool.token_at(place)]) - 3)
+        candidates, place = sampler.draw(row(tokenizer, step), np.zeros(PROMPT + step, int), None)
+        assert np.abs(distribution(candidates, size) - expected).sum() < 1e-4
+        cap -= 0.3 * (-np.log2(expected[candidates.token_at(place)]) - 3)
 
 
 @given(
@@ -178,7 +179,7 @@ def test_dry_matches_the_reference(tokens, allowed, window):
     "fields", [{"banned_tokens": [8]}, {"allowed_token_ids": [9]}, {"stop_token_ids": [8], "min_tokens": 99}]
 )
 def test_the_grammar_wins_over_anything_that_would_leave_nothing(tokenizer, fields):
-    pool, place = sampler_for(tokenizer, **fields)[1].draw(
+    candidates, place = sampler_for(tokenizer, **fields)[1].draw(
         row(tokenizer, 0), HISTORY, mask_of([8], tokenizer.vocabulary.size)
     )
-    assert pool.token_at(place) == 8
+    assert candidates.token_at(place) == 8

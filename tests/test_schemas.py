@@ -13,11 +13,11 @@ import pytest
 from support.client import record
 from support.grammars import accepts, text_of, wander
 from tokenloom.decoding.closing import Closer, literals_in
-from tokenloom.decoding.compiler import Compiler
+from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.events import RequestError
 from tokenloom.options import OutputFormat
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import Thinking
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -25,9 +25,9 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 @pytest.fixture(scope="module")
 def compiled(tokenizer):
-    compiler = Compiler(tokenizer)
+    compiler = GrammarCompiler(tokenizer)
     return lambda value, kind="json", strict=True, layout=None: compiler.compile(
-        OutputFormat(kind, value, strict, "schema"), layout or Layout()
+        OutputFormat(kind, value, strict, "schema"), layout or ReplyLayout()
     )
 
 
@@ -148,7 +148,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(compiled, tokeni
 
 def test_compiling_has_a_time_limit(tokenizer):
     with pytest.raises(RequestError, match="seconds to compile"):
-        Compiler(tokenizer, seconds=0).compile(OutputFormat("json", Garden.model_json_schema()), Layout())
+        GrammarCompiler(tokenizer, seconds=0).compile(OutputFormat("json", Garden.model_json_schema()), ReplyLayout())
 
 
 def test_a_failure_in_mid_answer_raises(compiled, tokenizer):
@@ -160,13 +160,17 @@ def test_a_failure_in_mid_answer_raises(compiled, tokenizer):
 @pytest.mark.parametrize("schema", [Garden.model_json_schema(), {"type": "object"}, Branch.model_json_schema()])
 @pytest.mark.parametrize("thinking", [None, Thinking("<think>", "</think>", opened=True)])
 def test_any_path_closes_validly_in_time(compiled, tokenizer, schema, thinking):
-    grammar, _ = compiled(schema, layout=Layout(thinking))
+    grammar, _ = compiled(schema, layout=ReplyLayout(thinking))
     closer = Closer(tokenizer, ["</think>"])
     least = len(closer.first(grammar, 1000))
-    for seed, room in enumerate([least, least + 1, least + 5, least + 30, least + 90, least + 200]):
-        guide = Guide(Constraints(grammar, thinking, 12, closer, closer.first(grammar, room)), tokenizer, room)
+    for seed, remaining_tokens in enumerate([least, least + 1, least + 5, least + 30, least + 90, least + 200]):
+        guide = Guide(
+            Constraints(grammar, thinking, 12, closer, closer.first(grammar, remaining_tokens)),
+            tokenizer,
+            remaining_tokens,
+        )
         tokens = wander(guide, tokenizer, seed)
-        assert len(tokens) <= room
+        assert len(tokens) <= remaining_tokens
         answer = text_of(tokens, tokenizer).split("</think>", 1)[-1] if thinking else text_of(tokens, tokenizer)
         jsonschema.validate(json.loads(answer), schema)
 

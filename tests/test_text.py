@@ -14,8 +14,8 @@ from tokenloom.events import RequestError, Token
 from tokenloom.models.locate import locate
 from tokenloom.options import Options, Tool
 from tokenloom.text.chat import Chat
-from tokenloom.text.needles import Needles
 from tokenloom.text.stops import Detokenizer
+from tokenloom.text.string_matcher import StringMatcher
 from tokenloom.text.template import Template, TemplateRefusal
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -165,7 +165,7 @@ def test_fragments_spell_exactly_their_bytes(tokenizer, data):
     text=st.text("ab🦊é", max_size=14), cuts=st.sets(st.integers(1, 40)), stop=st.text("ab🦊", min_size=1, max_size=3)
 )
 def test_chunks_are_whole_characters_up_to_the_stop(text, cuts, stop):
-    data, detokenizer, out = text.encode(), Detokenizer(Needles([stop]), keep_stop=False), ""
+    data, detokenizer, out = text.encode(), Detokenizer(StringMatcher([stop]), keep_stop=False), ""
     edges = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     for start, end in itertools.pairwise(edges):
         out += detokenizer.push(Token(0, data[start:end], None), may_stop=True)[0]

@@ -11,13 +11,13 @@ from support import models
 from support.client import record
 from support.grammars import accepts, text_of, wander
 from tokenloom.decoding.closing import Closer
-from tokenloom.decoding.compiler import Compiler
+from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.events import CallPiece, Reasoning, Text
 from tokenloom.options import Options, OutputFormat, Tool
 from tokenloom.text.chat import Chat
 from tokenloom.text.messages import tool_call
-from tokenloom.text.parser import Layout, Parser
+from tokenloom.text.parser import ReplyLayout, ReplyParser
 from tokenloom.text.reasoning import STYLES
 from tokenloom.text.template import Template
 from tokenloom.text.tool_formats import FORMATS
@@ -58,11 +58,11 @@ CALLS = [("write", ARGUMENTS), ("write.all", {})]
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return Compiler(tokenizer)
+    return GrammarCompiler(tokenizer)
 
 
 def parse(layout, text, size):
-    parser = Parser(0, layout)
+    parser = ReplyParser(0, layout)
     pieces = [piece for at in range(0, len(text), size) for piece in parser.push(text[at : at + size])]
     pieces += parser.push("", last=True)
     names = [piece.name for piece in pieces if isinstance(piece, CallPiece) and piece.name]
@@ -101,7 +101,7 @@ def test_what_the_template_writes_is_accepted_and_read_back(template, tokenizer,
     ending = shape.write_arguments(calls[-1][1]) + shape.after_arguments + shape.closing
     text = text[text.index(shape.before_name if shape.bare else shape.trigger) : text.rindex(ending) + len(ending)]
     for prose in (True, False):
-        layout = Layout(None, shape, TOOLS, prose)
+        layout = ReplyLayout(None, shape, TOOLS, prose)
         assert accepts(compiler.compile(None, layout)[0], tokenizer, text)
         assert all(calls_in(layout, text, size) == calls for size in (1, 3, 10**6))
 
@@ -118,13 +118,13 @@ every_format = pytest.mark.parametrize("shape", FORMATS.values(), ids=FORMATS)
     ],
 )
 def test_variants_that_models_write(name, text, tokenizer, compiler):
-    layout = Layout(None, FORMATS[name], TOOLS)
+    layout = ReplyLayout(None, FORMATS[name], TOOLS)
     assert accepts(compiler.compile(None, layout)[0], tokenizer, text) and calls_in(layout, text) == CALLS[1:]
 
 
 @every_format
 def test_under_auto_a_call_that_begins_is_held_to_its_schema(shape, tokenizer, compiler):
-    grammar, _ = compiler.compile(None, Layout(None, shape, TOOLS))
+    grammar, _ = compiler.compile(None, ReplyLayout(None, shape, TOOLS))
     assert accepts(grammar, tokenizer, "No tool < is { needed.")
     assert not accepts(grammar, tokenizer, written(shape, [("write", ARGUMENTS | {"count": 10})]))
     assert not accepts(grammar, tokenizer, written(shape, [("write", {"text": "a"})]))
@@ -134,7 +134,9 @@ def test_under_auto_a_call_that_begins_is_held_to_its_schema(shape, tokenizer, c
 def test_only_a_tool_that_is_not_strict_takes_any_order(shape, tokenizer, compiler):
     backwards = written(shape, [("write", dict(reversed(ARGUMENTS.items())))])
     for strict in (False, True):
-        grammar, _ = compiler.compile(None, Layout(None, shape, (Tool("write", None, WRITE, strict),), prose=False))
+        grammar, _ = compiler.compile(
+            None, ReplyLayout(None, shape, (Tool("write", None, WRITE, strict),), prose=False)
+        )
         assert accepts(grammar, tokenizer, written(shape, CALLS[:1]))
         assert accepts(grammar, tokenizer, backwards) != strict
         assert not accepts(grammar, tokenizer, "Sure. " + written(shape, CALLS[:1]))
@@ -142,7 +144,7 @@ def test_only_a_tool_that_is_not_strict_takes_any_order(shape, tokenizer, compil
 
 @every_format
 def test_with_a_schema_the_answer_is_a_call_or_fits_it(shape, tokenizer, compiler):
-    layout = Layout(None, shape, TOOLS, prose=False)
+    layout = ReplyLayout(None, shape, TOOLS, prose=False)
     grammar, _ = compiler.compile(OutputFormat("json", record(name={"type": "string"})), layout)
     answer = json.dumps({"name": f"write {shape.trigger}"})
     assert [accepts(grammar, tokenizer, text) for text in (answer, written(shape, CALLS[1:]), "Hello")] == [
@@ -155,7 +157,7 @@ def test_with_a_schema_the_answer_is_a_call_or_fits_it(shape, tokenizer, compile
 
 @every_format
 def test_any_path_through_the_grammar_parses_to_valid_calls(shape, tokenizer, compiler):
-    layout = Layout(None, shape, TOOLS[:1], prose=False)
+    layout = ReplyLayout(None, shape, TOOLS[:1], prose=False)
     grammar, closer = compiler.compile(None, layout)[0], Closer(tokenizer, [AFTER_VALUE])
     for seed in range(6):
         guide = Guide(Constraints(grammar, None, None, closer, closer.first(grammar, 220)), tokenizer, 220)
@@ -164,7 +166,7 @@ def test_any_path_through_the_grammar_parses_to_valid_calls(shape, tokenizer, co
 
 
 def test_reasoning_then_prose_then_a_call(tokenizer, compiler):
-    layout = Layout(STYLES["think"], FORMATS["hermes"], TOOLS)
+    layout = ReplyLayout(STYLES["think"], FORMATS["hermes"], TOOLS)
     text = "<think>\nUse <tool_call>?\n</think>\n\nOne moment.\n" + written(FORMATS["hermes"], CALLS[1:])
     assert accepts(compiler.compile(None, layout)[0], tokenizer, text)
     assert parse(layout, text, 2) == ("Use <tool_call>?", "One moment.", [("write.all", "{}")])
@@ -174,7 +176,7 @@ def test_reasoning_then_prose_then_a_call(tokenizer, compiler):
 @settings(max_examples=40)
 @given(cut=st.integers(0, 400), size=st.integers(1, 9))
 def test_a_call_cut_anywhere_gives_a_prefix_of_its_arguments(shape, cut, size):
-    layout, text = Layout(None, shape, TOOLS, prose=False, must_call=True), written(shape, CALLS[:1])
+    layout, text = ReplyLayout(None, shape, TOOLS, prose=False, must_call=True), written(shape, CALLS[:1])
     _, said, calls = parse(layout, text[:cut], size)
     assert said == ""
     assert all(parse(layout, text, 1)[2][0][1].startswith(arguments) for _, arguments in calls)

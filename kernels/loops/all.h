@@ -19,8 +19,8 @@ namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name,   pack,     unpack_row, prepared_bytes, prepare, multiply, rms_norm,   gate,
-          rotate, store_kv, attend,     merge,          highest, exp_sum,  next_above, apply_mask};
+  return {name, pack,     unpack_row, prepared_bytes, prepare, multiply, rms_norm,   glu,
+          rope, store_kv, attend,     merge,          highest, exp_sum,  next_above, apply_mask};
 }
 
 }  // namespace

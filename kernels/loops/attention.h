@@ -42,7 +42,7 @@ void score(const Segment& segment, const Query* queries, int first, Scores* scor
 }
 
 // Replaces scores in [begin, end), whole vectors, with weights; those that the query cannot see become 0.
-void soften(const Query& query, int begin, int end, int padded_head_size, float* scores) {
+void softmax(const Query& query, int begin, int end, int padded_head_size, float* scores) {
   for (int i = begin; i < query.begin; ++i) scores[i] = kMinusInfinity;
   for (int i = query.end; i < end; ++i) scores[i] = kMinusInfinity;
   Vec highs = splat(kMinusInfinity), total = splat(0.0f);
@@ -58,8 +58,8 @@ void soften(const Query& query, int begin, int end, int padded_head_size, float*
 }
 
 template <int Rows, int Vecs, bool Cold>
-void blend(const Segment& segment, const Query* queries, int begin, int end, int first,
-           const Scores* weights) {
+void weighted_values(const Segment& segment, const Query* queries, int begin, int end, int first,
+                     const Scores* weights) {
   const int width = segment.padded_head_size;
   Tile<Rows, Vecs> tile;
   for (int position = begin; position < end;) {
@@ -91,12 +91,12 @@ void attend_tile(const Segment& segment, const Query* queries) {
     });
   }
   for (int r = 0; r < Rows; ++r) {
-    soften(queries[r], first_vec * kLanes, end_vec * kLanes, segment.padded_head_size, scores[r]);
+    softmax(queries[r], first_vec * kLanes, end_vec * kLanes, segment.padded_head_size, scores[r]);
   }
   const int head_vecs = segment.padded_head_size / kLanes;
   for (int v = 0; v < head_vecs; v += kVecs) {
     with_count<kVecs>(head_vecs - v, [&](auto vecs) {
-      blend<Rows, decltype(vecs)::value, Cold>(segment, queries, begin, end, v, scores);
+      weighted_values<Rows, decltype(vecs)::value, Cold>(segment, queries, begin, end, v, scores);
     });
   }
 }

@@ -12,10 +12,10 @@ struct InputBlock {
   typename Dot<L::kBits>::Input values[kBlock];
 };
 
-// 8-bit inputs are made fine by a second block that holds what the first one's rounding lost.
+// 8-bit inputs are made more precise by a second block that holds what the first one's rounding lost.
 template <class L>
-TL_INLINE int planes(bool fine) {
-  return fine && sizeof(typename Dot<L::kBits>::Input) == 1 ? 2 : 1;
+TL_INLINE int planes(bool high_precision) {
+  return high_precision && sizeof(typename Dot<L::kBits>::Input) == 1 ? 2 : 1;
 }
 
 // What the range of the inputs has to cover. Weights are at most 255, so two products fit in 16 bits if their
@@ -26,12 +26,12 @@ TL_INLINE Vec reach(Vec x) {
 }
 
 template <class L>
-void quantize_row(const float* row, int blocks, bool fine, uint8_t* out) {
+void quantize_row(const float* row, int blocks, bool high_precision, uint8_t* out) {
   constexpr float kRange = sizeof(typename Dot<L::kBits>::Input) == 1 ? 127.0f : 32767.0f;
   auto* block = reinterpret_cast<InputBlock<L>*>(out);
   for (int b = 0; b < blocks; ++b) {
     Vec low = load(row + b * kBlock), high = load(row + b * kBlock + kLanes);
-    for (int plane = 0; plane < planes<L>(fine); ++plane, ++block) {
+    for (int plane = 0; plane < planes<L>(high_precision); ++plane, ++block) {
       const float largest = max_of(max(reach<L>(low), reach<L>(high)));
       const Vec inverse = splat(largest > 1e-30f ? kRange / largest : 0.0f);
       // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
@@ -53,18 +53,19 @@ void quantize_row(const float* row, int blocks, bool fine, uint8_t* out) {
   }
 }
 
-size_t prepared_bytes(const Packed& weights, bool fine) {
+size_t prepared_bytes(const Packed& weights, bool high_precision) {
   const size_t blocks = static_cast<size_t>(weights.blocks);
   if (!is_quantized(weights.format)) return blocks * kBlock * sizeof(float);
   return with_layout(weights.format,
-                     [&]<class L>(L) { return blocks * planes<L>(fine) * sizeof(InputBlock<L>); });
+                     [&]<class L>(L) { return blocks * planes<L>(high_precision) * sizeof(InputBlock<L>); });
 }
 
-void prepare(const Packed& weights, bool fine, const float* row, uint8_t* out) {
+void prepare(const Packed& weights, bool high_precision, const float* row, uint8_t* out) {
   if (is_quantized(weights.format)) {
-    with_layout(weights.format, [&]<class L>(L) { quantize_row<L>(row, weights.blocks, fine, out); });
+    with_layout(weights.format,
+                [&]<class L>(L) { quantize_row<L>(row, weights.blocks, high_precision, out); });
   } else {
-    memcpy(out, row, prepared_bytes(weights, fine));
+    memcpy(out, row, prepared_bytes(weights, high_precision));
   }
 }
 
@@ -127,7 +128,7 @@ struct QuantizedTiles {
 
   template <int Rows, int Vecs>
   static void run(const Product& product, const uint8_t* weights, int row, int half, Lookahead ahead) {
-    const int depth = planes<L>(product.fine), blocks = product.weights->blocks;
+    const int depth = planes<L>(product.high_precision), blocks = product.weights->blocks;
     const uint8_t *inputs = product.rows + row * product.row_bytes, *factors = weights;
     const size_t stride = product.row_bytes;
     const auto input = [&](int r) { return reinterpret_cast<const InputBlock<L>*>(inputs + r * stride); };

@@ -106,8 +106,10 @@ void pack_quantized(const Source& source, const Packed& packed, int panel) {
 }
 
 void pack(const Source& source, const Packed& packed, int panel) {
-  if (packed.format == Format::kQ8_0) return pack_quantized<Layout<Format::kQ8_0>>(source, packed, panel);
-  if (packed.format == Format::kQ4_0) return pack_quantized<Layout<Format::kQ4_0>>(source, packed, panel);
+  if (packed.format == Format::kQ8_0)
+    return pack_quantized<QuantLayout<Format::kQ8_0>>(source, packed, panel);
+  if (packed.format == Format::kQ4_0)
+    return pack_quantized<QuantLayout<Format::kQ4_0>>(source, packed, panel);
   if (packed.format == Format::kF32) return pack_floats<4>(source, packed, panel);
   pack_floats<2>(source, packed, panel);
 }

@@ -12,7 +12,7 @@ void rms_norm(const float* in, const float* weight, int width, float epsilon, fl
 }
 
 // Both are x times a sigmoid: of x, or of a cubic in x.
-void gate(const float* gate, const float* up, int width, bool gelu, float* out) {
+void glu(const float* gate, const float* up, int width, bool gelu, float* out) {
   for (int i = 0; i < width; i += kLanes) {
     const Vec x = load(gate + i);
     const Vec inner = gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)) : x;
@@ -21,7 +21,7 @@ void gate(const float* gate, const float* up, int width, bool gelu, float* out) 
 }
 
 // Turns each head's dimension i together with dimension i + pairs.
-void rotate(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs) {
+void rope(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs) {
   for (int head = 0; head < heads; ++head, row += head_size) {
     int i = 0;
     for (; i + kLanes <= pairs; i += kLanes) {

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self, overload
 
 from pydantic import BaseModel, ValidationError
 
-from tokenloom.engine.intake import Conversation, Raw
+from tokenloom.engine.input_processor import Conversation, RawPrompt
 from tokenloom.engine.model import load_model
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.engine.stream import Stream
+from tokenloom.engine.stream import EventStream
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, SetupError, Token, Usage
 from tokenloom.options import Body, read_options
 from tokenloom.progress import progress_bar
@@ -71,7 +71,9 @@ class LLM:
     @overload
     def complete(self, prompt: list[str], schema: Schema | None = None, **options: Any) -> list[Answer]: ...
     def complete(self, prompt: str | list[str], schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
-        answers = self._run([Raw(item) for item in ([prompt] if isinstance(prompt, str) else prompt)], schema, options)
+        answers = self._run(
+            [RawPrompt(item) for item in ([prompt] if isinstance(prompt, str) else prompt)], schema, options
+        )
         return answers[0] if isinstance(prompt, str) else answers
 
     @overload
@@ -104,7 +106,9 @@ class LLM:
     ) -> None:
         self.close()
 
-    def _submit(self, inputs: Sequence[Conversation | Raw], schema: Schema | None, fields: Mapping[str, Any]) -> Stream:
+    def _submit(
+        self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
+    ) -> EventStream:
         shape = (
             {}
             if schema is None
@@ -112,7 +116,7 @@ class LLM:
         )
         body = Body({**fields, **shape})
         name = body.optional("model", str) or self._model.name
-        if name not in (self._model.name, *self._model.adapters):
+        if name not in (self._model.name, *self._model.loras):
             raise RequestError(f"no adapter is named {name!r}", "model")
         model = self._model.variant(name)
         options = read_options(body, model.defaults)
@@ -120,13 +124,13 @@ class LLM:
             raise RequestError(f"{unknown[0]} is not an option", unknown[0])
         if options.n != 1:
             raise RequestError("for several answers, pass the prompt several times", "n")
-        prepared = model.intake.prepare(inputs, options, None, model.adapter)
+        prepared = model.input_processor.prepare(inputs, options, None, model.lora_id)
         if prepared.ignored:
             warnings.warn(f"these have no effect here: {', '.join(prepared.ignored)}", stacklevel=4)
         return model.engine.submit(prepared.choices)
 
     def _run(
-        self, inputs: Sequence[Conversation | Raw], schema: Schema | None, fields: Mapping[str, Any]
+        self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
     ) -> list[Answer]:
         answers, done = [Answer() for _ in inputs], 0
         with progress_bar("Generating") as progress:

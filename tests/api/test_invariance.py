@@ -36,7 +36,7 @@ def test_a_warm_cache_changes_nothing(server):
     same(trace(story(server, text)), trace(story(server, text)))
 
 
-def test_threads_guessing_and_a_tiny_cache_change_nothing(server):
+def test_threads_speculation_and_a_tiny_cache_change_nothing(server):
     texts = [f"Repeat: {'red fox, blue hen, ' * n}" for n in (3, 6, 9)]
     fields = {"temperature": 0.3, "max_tokens": 40}
     flags = ["--threads", "1", "--no-speculation", "--kv-cache-tokens", "192"]

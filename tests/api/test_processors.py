@@ -19,7 +19,7 @@ def test_the_examples_work(server):
     assert (wound.text, wound.finish) == (" cat" * 4, "stop")
 
 
-def test_each_choice_has_its_own_and_it_sees_no_dropped_guess(server):
+def test_each_choice_has_its_own_and_it_sees_no_dropped_draft(server):
     fields = {"prompt": " cat dog dog green" * 5, "n": 2, "max_tokens": 12}
     choices = server.choices(TEXT, logits_processors=using("Counter", cycle=[CAT, DOG, DOG]), **fields)
     assert [choice.text for choice in choices] == [" cat dog dog" * 4] * 2

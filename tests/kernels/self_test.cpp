@@ -28,7 +28,7 @@ Floats noise(size_t count, float scale, unsigned seed) {
 // Two layers that use every operation.
 Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
   Cpu cpu(threads, loops);
-  Cache cache({2, 1, kHeadSize}, ceil_div(kTokens, kPageTokens));
+  KVCache cache({2, 1, kHeadSize}, ceil_div(kTokens, kPageTokens));
   Program program(cpu, cache);
   unsigned seed = 0;
   const auto matrix = [&](int outputs, int inputs) {
@@ -36,34 +36,34 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
     return cpu.pack({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, outputs, inputs,
                     format);
   };
-  const int stream = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
-  const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), mixed = program.buffer(kWidth);
+  const int residual = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
+  const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), attended = program.buffer(kWidth);
   const int gate = program.buffer(kInner), up = program.buffer(kInner), scores = program.buffer(2);
-  const int rotation = program.rotation(noise(kHeadSize / 2, 0.3f, 99), 1.1f);
-  program.embed(stream, matrix(kVocabulary, kWidth));
+  const int angles = program.rope_table(noise(kHeadSize / 2, 0.3f, 99), 1.1f);
+  program.embed(residual, matrix(kVocabulary, kWidth));
   for (int layer = 0; layer < 2; ++layer) {
-    program.rms_norm(normed, stream, noise(kWidth, 1, ++seed), 1e-5f);
-    program.project(
+    program.rms_norm(normed, residual, noise(kWidth, 1, ++seed), 1e-5f);
+    program.linear(
         {{q, matrix(kWidth, kWidth)}, {k, matrix(kHeadSize, kWidth)}, {v, matrix(kHeadSize, kWidth)}}, normed,
         false);
     program.add_bias(v, noise(kHeadSize, 0.1f, ++seed));
     program.rms_norm(q, q, noise(kHeadSize, 1, ++seed), 1e-5f);
-    program.rotate(q, rotation);
-    program.rotate(k, rotation);
-    program.attend(mixed, q, k, v, layer, 0.2f, layer * 40);
-    if (layer == 1) program.keep_wanted({stream, mixed, normed});
-    program.project({{stream, matrix(kWidth, kWidth)}}, mixed, true);
-    program.project({{gate, matrix(kInner, kWidth)}, {up, matrix(kInner, kWidth)}}, normed, false);
-    program.gate(gate, gate, up, layer == 0);
-    program.adapt(up, normed, matrix(3, kWidth), matrix(kInner, 3), 1);
-    program.project({{stream, matrix(kWidth, kInner)}}, gate, true);
+    program.rope(q, angles);
+    program.rope(k, angles);
+    program.attend(attended, q, k, v, layer, 0.2f, layer * 40);
+    if (layer == 1) program.keep_wanted({residual, attended, normed});
+    program.linear({{residual, matrix(kWidth, kWidth)}}, attended, true);
+    program.linear({{gate, matrix(kInner, kWidth)}, {up, matrix(kInner, kWidth)}}, normed, false);
+    program.glu(gate, gate, up, layer == 0);
+    program.lora(up, normed, matrix(3, kWidth), matrix(kInner, 3), 1);
+    program.linear({{residual, matrix(kWidth, kInner)}}, gate, true);
     const auto expert = [&] {
       return Expert{matrix(kInner, kWidth), matrix(kInner, kWidth), matrix(kWidth, kInner)};
     };
-    program.project({{scores, matrix(2, kWidth)}}, normed, false);
-    program.mix(stream, normed, scores, {{expert(), expert()}, 2, true});
+    program.linear({{scores, matrix(2, kWidth)}}, normed, false);
+    program.moe(residual, normed, scores, {{expert(), expert()}, 2, true});
     program.scale(normed, 0.1f);
-    program.add(stream, normed);
+    program.add(residual, normed);
   }
   std::vector<int32_t> pages(cache.pages);
   std::iota(pages.rbegin(), pages.rend(), 0);
@@ -72,7 +72,7 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
     const int count = std::min(chunk, kTokens - start);
     std::vector<int32_t> tokens;
     for (int i = start; i < start + count; ++i) tokens.push_back(i * i % kVocabulary);
-    const Rows rows = program.run({{tokens, start, pages, count, 1}}, stream);
+    const Rows rows = program.run({{tokens, start, pages, count, 1}}, residual);
     for (int row = 0; row < count; ++row) result.insert(result.end(), rows[row], rows[row] + kWidth);
   }
   return result;
@@ -88,7 +88,7 @@ Floats run_stored(const Loops& loops, Format format) {
   const Matrix matrix = cpu.pack({format, data.data()}, kOutputs, kInputs, format);
   Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kInputs);
   const Target target{&matrix.packed, {out.data(), 64}};
-  cpu.multiply({in.data(), kInputs}, kRows, {&target, 1}, {.fine = true});
+  cpu.multiply({in.data(), kInputs}, kRows, {&target, 1}, {.high_precision = true});
   loops.unpack_row(matrix.packed, kOutputs - 1, out.data() + kRows * 64);
   return out;
 }

@@ -7,9 +7,9 @@ import numpy as np
 import tokenizers
 
 from tokenloom.backends.protocol import Traits
-from tokenloom.engine.intake import Intake
+from tokenloom.engine.input_processor import InputProcessor
 from tokenloom.engine.loop import Engine
-from tokenloom.engine.pages import Pages
+from tokenloom.engine.pages import PagePool
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import Finish, Prompt
@@ -54,18 +54,18 @@ class FakeBackend:
     def row(held):
         row = np.frombuffer(hashlib.sha256(repr(held).encode()).digest(), np.uint8)[: len(PIECES)] / np.float32(64)
         row[0] -= 2
-        row[held[-1][1] % 3 + 1] += 3  # a habit, so that guesses are often right
+        row[held[-1][1] % 3 + 1] += 3  # a habit, so that drafts are often right
         return row
 
     def logits(self, start, stop, allowed=None):
         return np.array(self.rows[start:stop], np.float32)
 
 
-class FixedPace:
+class FixedCostModel:
     def __init__(self, budget):
         self.budget = budget
 
-    def worthwhile(self, rows):
+    def min_accept_prob(self, rows):
         return 0.02
 
     def record(self, rows, seconds):
@@ -73,15 +73,17 @@ class FixedPace:
 
 
 class Rig:
-    def __init__(self, page_tokens=4, pages=1000, idle=1000, running=8, budget=1000, guessing=False, queue=4096):
+    def __init__(self, page_tokens=4, pages=1000, idle=1000, running=8, budget=1000, speculation=False, queue=4096):
         self.backend = FakeBackend(page_tokens, pages)
-        self.scheduler = Scheduler(Pages(pages, page_tokens, idle), running)
-        self.engine = Engine(self.backend, self.scheduler, FixedPace(budget), queue)
-        settings = EngineSettings(model="fake", speculation=guessing)
-        self.intake = Intake(small_tokenizer(), None, CONTEXT, settings, {}, Options(), self.engine.stats)
+        self.scheduler = Scheduler(PagePool(pages, page_tokens, idle), running)
+        self.engine = Engine(self.backend, self.scheduler, FixedCostModel(budget), queue)
+        settings = EngineSettings(model="fake", speculation=speculation)
+        self.input_processor = InputProcessor(
+            small_tokenizer(), None, CONTEXT, settings, {}, Options(), self.engine.stats
+        )
 
     def submit(self, prompts, options, owner=None):
-        return self.engine.submit(self.intake.prepare(prompts, options, owner).choices)
+        return self.engine.submit(self.input_processor.prepare(prompts, options, owner).choices)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.api.errors import HttpError, anthropic_error
 from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
-from tokenloom.engine.intake import Conversation
+from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
 from tokenloom.events import CallPiece, Event, Finish, Piece, Prompt, Reasoning, RequestError
 from tokenloom.options import Body, Tool, ToolChoice, read_options
@@ -37,7 +37,7 @@ _DELTAS = {
 }
 
 
-class MessageExchange(NamedEvents):
+class MessagesAdapter(NamedEvents):
     def __init__(self, body: Body, model: Model, owner: str) -> None:
         body.accept(_BOOKKEEPING)
         self.streams = bool(body.optional("stream", bool))
@@ -53,8 +53,8 @@ class MessageExchange(NamedEvents):
         self.options = read_options(body, defaults, _given(body, thinking))
         if (
             (mode := thinking.optional("type", str))
-            and model.intake.chat
-            and model.intake.chat.knows("enable_thinking")
+            and model.input_processor.chat
+            and model.input_processor.chat.knows("enable_thinking")
         ):
             variables = {**self.options.chat_template_kwargs, "enable_thinking": mode != "disabled"}
             self.options = self.options.model_copy(update={"chat_template_kwargs": variables})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from tokenloom.api.errors import HttpError
@@ -49,7 +49,7 @@ def _dump_in_pieces(value: Any, depth: int = 6) -> bytes:
     return dump(value)
 
 
-async def receive_body(request: Request, most_bytes: int) -> bytes:
+async def receive_body(request: HttpRequest, most_bytes: int) -> bytes:
     too_large = HttpError(413, f"the body is larger than the limit of {most_bytes} bytes", code="body_too_large")
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and int(stated) > most_bytes:

@@ -3,16 +3,16 @@
 import secrets
 from collections.abc import Iterable
 
-from tokenloom.api.openai import ChoicesExchange, logprob_entries, prompt_logprobs
+from tokenloom.api.openai import ChoicesAdapter, logprob_entries, prompt_logprobs
 from tokenloom.api.wire import Json
-from tokenloom.engine.intake import Conversation
+from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, Text
 from tokenloom.options import Body, read_options
 from tokenloom.text.messages import read_messages
 
 
-class ChatExchange(ChoicesExchange):
+class ChatAdapter(ChoicesAdapter):
     id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
     def __init__(self, body: Body, model: Model, owner: str) -> None:

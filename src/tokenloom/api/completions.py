@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.api.openai import ChoicesExchange, prompt_logprobs, token_text
+from tokenloom.api.openai import ChoicesAdapter, prompt_logprobs, token_text
 from tokenloom.api.wire import Json
-from tokenloom.engine.intake import Raw
+from tokenloom.engine.input_processor import RawPrompt
 from tokenloom.engine.model import Model
 from tokenloom.events import Event, Finish, Prompt, RequestError, Text, Token
 from tokenloom.options import Body, Options, read_options
@@ -15,7 +15,7 @@ _DEFAULT_CAP = 16
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
-def read_prompts(body: Body) -> list[Raw]:
+def read_prompts(body: Body) -> list[RawPrompt]:
     def is_tokens(value: Any) -> bool:
         return isinstance(value, list) and all(type(item) is int for item in value)
 
@@ -24,18 +24,18 @@ def read_prompts(body: Body) -> list[Raw]:
     prompts = [value] if isinstance(value, str) or is_tokens(value) else value
     if not isinstance(prompts, list) or not all(isinstance(item, str) or is_tokens(item) for item in prompts):
         raise RequestError("prompt is required: a string, a list of token ids, or a list of either", "prompt")
-    return [Raw(item, next((flag for flag in flags if flag is not None), True)) for item in prompts]
+    return [RawPrompt(item, next((flag for flag in flags if flag is not None), True)) for item in prompts]
 
 
-def infill_prompt(model: Model, prefix: str, suffix: str, options: Options, param: str) -> tuple[Raw, Options]:
-    model.intake.check_plausible(prefix + suffix, param)
-    filled = fill_in_the_middle(model.intake.tokenizer, prefix, suffix)
+def infill_prompt(model: Model, prefix: str, suffix: str, options: Options, param: str) -> tuple[RawPrompt, Options]:
+    model.input_processor.check_plausible(prefix + suffix, param)
+    filled = fill_in_the_middle(model.input_processor.tokenizer, prefix, suffix)
     if filled is None:
         raise RequestError(f"{param} cannot be used: this model has no fill-in-the-middle tokens", param)
-    return Raw(filled[0]), options.model_copy(update={"stop_token_ids": (*options.stop_token_ids, *filled[1])})
+    return RawPrompt(filled[0]), options.model_copy(update={"stop_token_ids": (*options.stop_token_ids, *filled[1])})
 
 
-class CompletionExchange(ChoicesExchange):
+class CompletionAdapter(ChoicesAdapter):
     id_prefix, chunk_object, whole_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, body: Body, model: Model, owner: str) -> None:
@@ -53,7 +53,7 @@ class CompletionExchange(ChoicesExchange):
             filled = [infill_prompt(model, str(prompt.content), suffix, self.options, "suffix") for prompt in prompts]
             self.inputs, self.options = [prompt for prompt, _ in filled], filled[0][1]
         self._prompts = prompts
-        self._decode = model.intake.tokenizer.decode
+        self._decode = model.input_processor.tokenizer.decode
         self._lengths: dict[int, int] = {}
 
     def part(self, event: Event) -> Json | None:

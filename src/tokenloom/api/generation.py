@@ -5,22 +5,23 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.bodies import json_response, large_json_response
 from tokenloom.api.errors import classify, error_body
-from tokenloom.api.metrics import Timing
+from tokenloom.api.metrics import RequestMetrics
 from tokenloom.api.service import Service
-from tokenloom.api.wire import Exchange, Json
-from tokenloom.engine.intake import Prepared
+from tokenloom.api.wire import Json, ProtocolAdapter
+from tokenloom.engine.input_processor import Prepared
 from tokenloom.engine.model import Model
-from tokenloom.engine.stream import Stream
+from tokenloom.engine.stream import EventStream
 from tokenloom.options import Body
 
 log = logging.getLogger(__name__)
 
-Reading = Callable[[Body, Model, str], Exchange]  # from a body, a model and the caller's identity
+AdapterFactory = Callable[[Body, Model, str], ProtocolAdapter]  # from a body, a model and the caller's identity
 
 _KEEP_ALIVE_SECONDS = 10.0
 _STREAM_HEADERS = {
@@ -33,14 +34,14 @@ _STREAM_HEADERS = {
 class GenerationRoute:
     """A plain ASGI application, so that it sees a hang-up while it waits."""
 
-    def __init__(self, service: Service, read: Reading) -> None:
+    def __init__(self, service: Service, read: AdapterFactory) -> None:
         self._service = service
         self._read = read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        timing = Timing(self._service.metrics, f"req_{secrets.token_hex(8)}", scope["path"])
+        timing = RequestMetrics(self._service.metrics, f"req_{secrets.token_hex(8)}", scope["path"])
         try:
-            body = await self._service.read_body(Request(scope, receive))
+            body = await self._service.read_body(HttpRequest(scope, receive))
             await until_hang_up(receive, self._answer(body, scope, receive, send, timing))
         except ClientDisconnect:
             pass
@@ -52,45 +53,47 @@ class GenerationRoute:
         finally:
             timing.end()
 
-    def _prepare(self, body: Body, model: Model, owner: str) -> tuple[Exchange, Prepared, dict[str, str]]:
-        exchange = self._read(body, model, owner)
-        prepared = model.intake.prepare(exchange.inputs, exchange.options, owner, model.adapter)
-        exchange.prompt_tokens = prepared.prompt_tokens
-        return exchange, prepared, self._service.ignored_headers(body, prepared.ignored)
+    def _prepare(self, body: Body, model: Model, owner: str) -> tuple[ProtocolAdapter, Prepared, dict[str, str]]:
+        adapter = self._read(body, model, owner)
+        prepared = model.input_processor.prepare(adapter.inputs, adapter.options, owner, model.lora_id)
+        adapter.prompt_tokens = prepared.prompt_tokens
+        return adapter, prepared, self._service.ignored_headers(body, prepared.ignored)
 
-    async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send, timing: Timing) -> None:
+    async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send, timing: RequestMetrics) -> None:
         async with self._service.model(body.take("model")) as model:
             await self._generate(body, model, scope, receive, send, timing)
 
     async def _generate(
-        self, body: Body, model: Model, scope: Scope, receive: Receive, send: Send, timing: Timing
+        self, body: Body, model: Model, scope: Scope, receive: Receive, send: Send, timing: RequestMetrics
     ) -> None:
-        exchange, prepared, headers = await asyncio.to_thread(self._prepare, body, model, scope["owner"])
+        adapter, prepared, headers = await asyncio.to_thread(self._prepare, body, model, scope["owner"])
         headers["X-Request-Id"] = timing.request_id
         timing.model = model.name
         stream = model.engine.submit(prepared.choices)
         del prepared  # a choice's memory goes when it finishes
         try:
-            if exchange.streams:
-                await _send_stream(stream, exchange, headers, send, timing)
+            if adapter.streams:
+                await _send_stream(stream, adapter, headers, send, timing)
                 return
             async for events in stream:
                 timing.see(events)
                 for event in events:
-                    exchange.take(event)
-            response = await large_json_response(exchange.whole, headers)
+                    adapter.take(event)
+            response = await large_json_response(adapter.whole, headers)
             timing.status = 200
             await response(scope, receive, send)
         finally:
             stream.close()
 
 
-async def _send_stream(stream: Stream, exchange: Exchange, headers: dict[str, str], send: Send, timing: Timing) -> None:
+async def _send_stream(
+    stream: EventStream, adapter: ProtocolAdapter, headers: dict[str, str], send: Send, timing: RequestMetrics
+) -> None:
     written = False
 
     async def write(chunks: Iterable[Json], ending: bytes | None = None) -> None:
         nonlocal written
-        data = b"".join(map(exchange.frame, chunks)) + (ending or b"")
+        data = b"".join(map(adapter.frame, chunks)) + (ending or b"")
         if data or ending is not None:
             written = True
             await send({"type": "http.response.body", "body": data, "more_body": ending is None})
@@ -105,19 +108,19 @@ async def _send_stream(stream: Stream, exchange: Exchange, headers: dict[str, st
 
     raw_headers = [(name.lower().encode(), value.encode()) for name, value in (headers | _STREAM_HEADERS).items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-    await write(exchange.opening())
+    await write(adapter.opening())
     pinger = asyncio.create_task(keep_alive())
     try:
         async for events in stream:
             timing.see(events)
-            await write([chunk for event in events for chunk in exchange.take(event)])
-        last, timing.status = list(exchange.closing()), 200
+            await write([chunk for event in events for chunk in adapter.take(event)])
+        last, timing.status = list(adapter.closing()), 200
     except Exception as error:
         failure = classify(error)
-        last, timing.status = list(exchange.failure(failure)), failure.status
+        last, timing.status = list(adapter.failure(failure)), failure.status
     finally:
         pinger.cancel()
-    await write(last, exchange.end_of_stream)
+    await write(last, adapter.end_of_stream)
 
 
 async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:

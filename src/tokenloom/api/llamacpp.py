@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from tokenloom.api.completions import infill_prompt, read_prompts
 from tokenloom.api.openai import BOOKKEEPING, logprob_entries
-from tokenloom.api.wire import Exchange, Json, refuse_unanswerable
-from tokenloom.engine.intake import Raw
+from tokenloom.api.wire import Json, ProtocolAdapter, refuse_unanswerable
+from tokenloom.engine.input_processor import RawPrompt
 from tokenloom.engine.model import Model
 from tokenloom.events import Event, Finish, Prompt, Text
 from tokenloom.options import Body, read_options
 
 
-class LlamaCppExchange(Exchange):
+class LlamaCppAdapter(ProtocolAdapter):
     end_of_stream = b""
 
     def __init__(self, infill: bool, body: Body, model: Model, owner: str) -> None:
@@ -35,13 +35,13 @@ class LlamaCppExchange(Exchange):
             )
             self.inputs = [prompt]
         elif isinstance(parts := body.raw("prompt"), list) and {type(part) for part in parts} == {int, str}:
-            tokenizer = model.intake.tokenizer
-            model.intake.check_plausible("".join(map(str, parts)), "prompt")
+            tokenizer = model.input_processor.tokenizer
+            model.input_processor.check_plausible("".join(map(str, parts)), "prompt")
             runs = (
                 [part] if isinstance(part, int) else tokenizer.encode(part, index == 0)
                 for index, part in enumerate(parts)
             )
-            self.inputs = [Raw([token for run in runs for token in run])]
+            self.inputs = [RawPrompt([token for run in runs for token in run])]
         else:
             self.inputs = read_prompts(body)
         self._model = model.name

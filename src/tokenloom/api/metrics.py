@@ -23,8 +23,8 @@ _COUNTERS = {
     "generation_tokens": ("generated_tokens", "Tokens generated."),
     "prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the prefix cache."),
-    "spec_decode_num_draft_tokens": ("guessed_tokens", "Tokens guessed."),
-    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guesses that were right."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens proposed."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafts that were right."),
     "forced_tokens": ("forced_tokens", "Tokens that a constraint wrote."),
     "num_preemptions": ("preemptions", "Times that a sequence gave up its place."),
     "request_cancellations": ("cancellations", "Requests whose client hung up."),
@@ -71,7 +71,7 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class Timing:
+class RequestMetrics:
     """Measures one request. Nothing that the client wrote reaches the log."""
 
     def __init__(self, metrics: Metrics, request_id: str, route: str) -> None:

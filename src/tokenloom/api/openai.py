@@ -5,7 +5,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from tokenloom.api.wire import Exchange, Json
+from tokenloom.api.wire import Json, ProtocolAdapter
 from tokenloom.events import Candidate, Event, Finish, Token, Usage
 from tokenloom.options import Body
 
@@ -75,7 +75,7 @@ def total_usage(finishes: dict[int, Usage], n: int) -> Json:
     }
 
 
-class ChoicesExchange(Exchange):
+class ChoicesAdapter(ProtocolAdapter):
     """Each event becomes a part of one choice. A stream sends the parts; otherwise they are joined."""
 
     id_prefix: str

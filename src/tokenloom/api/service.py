@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 
 from tokenloom.api.bodies import ignored_header, parse_body, receive_body
 from tokenloom.api.errors import HttpError
 from tokenloom.api.metrics import Metrics
 from tokenloom.api.settings import ServerSettings
-from tokenloom.engine.catalog import Catalog
 from tokenloom.engine.model import Model
+from tokenloom.engine.registry import ModelRegistry
 from tokenloom.events import RequestError
 from tokenloom.options import Body
 
@@ -20,12 +20,12 @@ _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would t
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, catalog: Catalog) -> None:
+    def __init__(self, settings: ServerSettings, registry: ModelRegistry) -> None:
         self.settings = settings
-        self.catalog = catalog
-        self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in catalog.loaded})
+        self.registry = registry
+        self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in registry.loaded})
 
-    async def read_body(self, request: Request) -> Body:
+    async def read_body(self, request: HttpRequest) -> Body:
         data, deepest = await receive_body(request, self.settings.max_body_size), self.settings.max_json_depth
         return Body(
             parse_body(data, deepest) if len(data) < _SMALL_BODY else await asyncio.to_thread(parse_body, data, deepest)
@@ -33,7 +33,7 @@ class Service:
 
     def resolve(self, name: Any) -> str:
         """With one model, and not under --strict, any name will do."""
-        names = self.catalog.names
+        names = self.registry.names
         if name in names:
             return str(name)
         if name in (None, "") or (len(names) == 1 and not self.settings.strict):
@@ -42,7 +42,7 @@ class Service:
         raise HttpError(404, message, "model", "model_not_found")
 
     def model(self, name: Any) -> AbstractAsyncContextManager[Model]:
-        return self.catalog.use(self.resolve(name))
+        return self.registry.use(self.resolve(name))
 
     def ignored_headers(self, body: Body, others: Iterable[str] = ()) -> dict[str, str]:
         unknown = body.ignored()

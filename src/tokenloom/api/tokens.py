@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from tokenloom.api.anthropic import MessageExchange
+from tokenloom.api.anthropic import MessagesAdapter
 from tokenloom.api.wire import Json
 from tokenloom.decoding.rules import check_tokens
-from tokenloom.engine.intake import Conversation
+from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
 from tokenloom.events import RequestError
 from tokenloom.options import Body, read_options
@@ -14,19 +14,19 @@ from tokenloom.text.messages import read_messages
 
 
 def _rendered(body: Body, model: Model) -> str:
-    return model.intake.render(Conversation(read_messages(body)), read_options(body, model.defaults)).text
+    return model.input_processor.render(Conversation(read_messages(body)), read_options(body, model.defaults)).text
 
 
 def _bounded(text: str, model: Model) -> str:
     """Tokenizing takes some hundred bytes of memory for each character."""
-    most = max(1 << 20, 16 * model.intake.context)
+    most = max(1 << 20, 16 * model.input_processor.context)
     if len(text) > most:
         raise RequestError(f"the text has {len(text)} characters; the limit for tokenizing is {most}")
     return text
 
 
 def _tokens(body: Body, model: Model) -> list[int]:
-    tokenizer = model.intake.tokenizer
+    tokenizer = model.input_processor.tokenizer
     flags = [body.optional(name, bool) for name in ("add_special_tokens", "add_special", "add_bos_token")]
     if body.take("messages") is not None:
         return tokenizer.encode_shielded(_bounded(_rendered(body, model), model))
@@ -42,8 +42,13 @@ def _tokens(body: Body, model: Model) -> list[int]:
 
 
 def tokenize(body: Body, model: Model) -> Json:
-    tokens, data = _tokens(body, model), model.intake.tokenizer.vocabulary.data
-    answer = {"tokens": tokens, "count": len(tokens), "length": len(tokens), "max_model_len": model.intake.context}
+    tokens, data = _tokens(body, model), model.input_processor.tokenizer.vocabulary.data
+    answer = {
+        "tokens": tokens,
+        "count": len(tokens),
+        "length": len(tokens),
+        "max_model_len": model.input_processor.context,
+    }
     if body.take("with_pieces"):
         return answer | {"tokens": [{"id": token, "piece": _piece(data[token])} for token in tokens]}
     return answer | (
@@ -59,7 +64,7 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
-    tokens, tokenizer = body.raw("tokens"), model.intake.tokenizer
+    tokens, tokenizer = body.raw("tokens"), model.input_processor.tokenizer
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         raise RequestError("tokens must be a list of token ids", "tokens")
     check_tokens(tokens, tokenizer.vocabulary.size, "tokens")
@@ -69,24 +74,24 @@ def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
 
 
 def apply_template(body: Body, model: Model) -> Json:
-    return {"prompt": model.intake.tokenizer.unshield(_rendered(body, model))}
+    return {"prompt": model.input_processor.tokenizer.unshield(_rendered(body, model))}
 
 
 def count_message_tokens(body: Body, model: Model) -> Json:
-    exchange = MessageExchange(body, model, "")
-    (conversation,) = exchange.inputs
+    adapter = MessagesAdapter(body, model, "")
+    (conversation,) = adapter.inputs
     assert isinstance(conversation, Conversation)
     return {
         "input_tokens": len(
-            model.intake.tokenizer.encode_shielded(
-                _bounded(model.intake.render(conversation, exchange.options).text, model)
+            model.input_processor.tokenizer.encode_shielded(
+                _bounded(model.input_processor.render(conversation, adapter.options).text, model)
             )
         )
     }
 
 
 def tokenizer_info(body: Body, model: Model) -> Json:
-    named, chat = model.intake.tokenizer.named_tokens, model.intake.chat
+    named, chat = model.input_processor.tokenizer.named_tokens, model.input_processor.chat
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **named,
@@ -96,7 +101,7 @@ def tokenizer_info(body: Body, model: Model) -> Json:
 
 def props(body: Body, model: Model) -> Json:
     parameters = {name: value for name, value in model.defaults.items() if isinstance(value, int | float | str)}
-    settings = {"n_ctx": model.intake.context, "params": parameters}
+    settings = {"n_ctx": model.input_processor.context, "params": parameters}
     facts = {"model_alias": model.name, "model_path": model.name, "total_slots": model.slots}
     return (
         tokenizer_info(body, model)

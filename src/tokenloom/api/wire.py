@@ -6,20 +6,20 @@ from typing import Any
 
 from tokenloom.api.bodies import dump
 from tokenloom.api.errors import HttpError, openai_error
-from tokenloom.engine.intake import Conversation, Raw
+from tokenloom.engine.input_processor import Conversation, RawPrompt
 from tokenloom.events import Event, RequestError
 from tokenloom.options import Options
 
 Json = dict[str, Any]
 
 
-class Exchange(ABC):
+class ProtocolAdapter(ABC):
     """One request and its answer. The constructor reads the body; then every event passes through `take`.
 
     A streamed answer is the chunks that come out. An unstreamed one is `whole`, built from the same calls.
     """
 
-    inputs: Sequence[Conversation | Raw]
+    inputs: Sequence[Conversation | RawPrompt]
     options: Options
     streams: bool
     prompt_tokens = 0  # set before `opening`
@@ -46,7 +46,7 @@ class Exchange(ABC):
         return b"data: " + dump(chunk) + b"\n\n"
 
 
-class NamedEvents(Exchange):
+class NamedEvents(ProtocolAdapter):
     """A protocol whose stream names each event, and has no closing line."""
 
     end_of_stream = b""

@@ -90,7 +90,7 @@ class LlamaCppBackend:
             page_tokens=context,
             pages=pages,
             invariant=False,
-            trims=not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)),
+            supports_rollback=not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)),
         )
 
     def forward(self, spans: Sequence[Span]) -> "LlamaCppBackend":

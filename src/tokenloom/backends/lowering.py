@@ -66,14 +66,14 @@ def _matrices(graph: ops.Graph, quantization: str) -> Iterator[tuple[Tensor, str
     tables = "NONE" if quantization == "NONE" else "Q8_0"  # an error in the head goes straight into the logits
     yield graph.head, tables
     for op in graph.operations:
-        if isinstance(op, ops.Embed):
+        if isinstance(op, ops.Embedding):
             yield op.table, tables
-        elif isinstance(op, ops.Project):
+        elif isinstance(op, ops.Linear):
             yield from ((matrix, quantization) for matrix in op.targets.values())
-        elif isinstance(op, ops.Mix):
+        elif isinstance(op, ops.MoE):
             yield op.router, "NONE"
             yield from ((matrix, quantization) for expert in op.experts for matrix in expert)
-        elif isinstance(op, ops.Adapt):
+        elif isinstance(op, ops.LoRA):
             yield from ((op.down, "NONE"), (op.up, "NONE"))
 
 
@@ -83,7 +83,7 @@ class Lowering:
         self._weights = weights
         self._buffers: dict[tuple[str, int], int] = {}  # by name and width
         self._widths: dict[str, int] = {}  # as last written
-        self._rotations: dict[tuple[tuple[float, ...], float], int] = {}
+        self._rope_tables: dict[tuple[tuple[float, ...], float], int] = {}
 
     def run(self, graph: ops.Graph) -> int:
         """Returns the buffer that holds the result."""
@@ -103,37 +103,37 @@ class Lowering:
     def _add(self, op: ops.Operation) -> None:
         program, read, write, widths = self._program, self._read, self._write, self._widths
         match op:
-            case ops.Embed():
+            case ops.Embedding():
                 program.embed(write(op.out, op.table.shape[1]), self._weights.matrix(op.table))
-            case ops.Norm():
+            case ops.RMSNorm():
                 weight = (op.weight.floats() + op.offset).tolist()
                 program.rms_norm(write(op.out, widths[op.source]), read(op.source), weight, op.epsilon)
-            case ops.Project():
+            case ops.Linear():
                 targets = [(write(out, t.shape[0]), self._weights.matrix(t)) for out, t in op.targets.items()]
-                program.project(targets, read(op.source), op.accumulate)
+                program.linear(targets, read(op.source), op.accumulate)
             case ops.AddBias():
                 program.add_bias(read(op.target), op.bias.floats().tolist())
-            case ops.Rotate():
-                if (key := (op.frequencies, op.magnitude)) not in self._rotations:
-                    self._rotations[key] = program.rotation(*key)
-                program.rotate(read(op.target), self._rotations[key])
-            case ops.Attend():
+            case ops.RoPE():
+                if (key := (op.frequencies, op.magnitude)) not in self._rope_tables:
+                    self._rope_tables[key] = program.rope_table(*key)
+                program.rope(read(op.target), self._rope_tables[key])
+            case ops.Attention():
                 out = write(op.out, widths[op.queries])
                 program.attend(out, read(op.queries), read(op.keys), read(op.values), op.layer, op.scale, op.window)
-            case ops.Gate():
-                program.gate(write(op.out, widths[op.gate]), read(op.gate), read(op.up), op.gelu)
+            case ops.GLU():
+                program.glu(write(op.out, widths[op.gate]), read(op.gate), read(op.up), op.gelu)
             case ops.Add():
                 program.add(read(op.target), read(op.source))
             case ops.Scale():
                 program.scale(read(op.target), op.factor)
-            case ops.Mix():
+            case ops.MoE():
                 matrix = self._weights.matrix
-                self._add(ops.Project({"expert scores": op.router}, op.source))
+                self._add(ops.Linear({"expert scores": op.router}, op.source))
                 experts = [(matrix(gate), matrix(up), matrix(down)) for gate, up, down in op.experts]
-                program.mix(read(op.target), read(op.source), read("expert scores"), experts, op.active, op.normalize)
-            case ops.Adapt():
+                program.moe(read(op.target), read(op.source), read("expert scores"), experts, op.active, op.normalize)
+            case ops.LoRA():
                 down, up = self._weights.matrix(op.down), self._weights.matrix(op.up)
-                program.adapt(read(op.target), read(op.source), down, up, op.adapter)
+                program.lora(read(op.target), read(op.source), down, up, op.lora_id)
             case ops.KeepWanted():
                 program.keep_wanted([read(name) for name in op.buffers])
             case _:

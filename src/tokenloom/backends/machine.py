@@ -48,8 +48,8 @@ def free_memory() -> int:
 def cache_pages(name: str, weight_bytes: int, page_bytes: int, wanted: int) -> int:
     """How many of the wanted pages fit beside the weights. It raises if not even one does."""
     free = free_memory()
-    room = int((free - weight_bytes - _RESERVE) * 0.8) // page_bytes
-    if room < 1:
+    remaining_tokens = int((free - weight_bytes - _RESERVE) * 0.8) // page_bytes
+    if remaining_tokens < 1:
         needed = (weight_bytes + _RESERVE + page_bytes) / 1e9
         raise SetupError(f"{name} needs {needed:.1f} GB of memory, and {free / 1e9:.1f} GB is free")
-    return min(room, wanted)
+    return min(remaining_tokens, wanted)

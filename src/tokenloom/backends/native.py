@@ -38,7 +38,7 @@ class NativeBackend:
         shape = (graph.layers, graph.kv_heads, graph.head_size)
         wanted = capacity.pages(context, _kernels.PAGE_TOKENS)
         pages = machine.cache_pages(name, weights.total_bytes, _kernels.page_bytes(*shape), wanted)
-        self._cache = _kernels.Cache(*shape, pages)
+        self._cache = _kernels.KVCache(*shape, pages)
         self._program = _kernels.Program(self._cpu, self._cache)
         self._result = Lowering(self._program, weights).run(graph)
         self._head = weights.matrix(graph.head)
@@ -63,7 +63,7 @@ class NativeBackend:
         out = self._logits[: stop - start]
         # The head's input has a few very large values, so 8 bits here would cost as much accuracy as in all
         # the layers together.
-        self._cpu.multiply(self._head, self._hidden[start:stop], out, fine=True, allowed=allowed)
+        self._cpu.multiply(self._head, self._hidden[start:stop], out, high_precision=True, allowed=allowed)
         return out[:, : self.traits.vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:

@@ -15,10 +15,10 @@ class Span(NamedTuple):
     start: int
     pages: list[int]  # of the whole sequence, in order
     wanted: int  # how many rows at the end need logits
-    adapter: int = 0  # 0 for none
+    lora_id: int = 0  # 0 for none
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """Plain sampling: temperature, top_k, top_p and min_p in that order, then a draw at this fraction of the mass."""
 
     temperature: float
@@ -50,11 +50,13 @@ class Traits:
     page_tokens: int
     pages: int
     invariant: bool  # a row's logits are the same bits, whatever else is in the step or the cache
-    trims: bool = True  # a sequence can be cut back; a recurrent one cannot, so nothing is reused or guessed
-    draws: bool = False  # its outputs are DrawingOutputs, because its logits are far away
+    supports_rollback: bool = (
+        True  # a sequence can be cut back; a recurrent one cannot, so nothing is reused or drafted
+    )
+    samples_on_device: bool = False  # its outputs are SamplingOutputs, because its logits are far away
 
 
-class Output(Protocol):
+class StepOutput(Protocol):
     """A step's result, valid until the next step. Rows are the spans' wanted rows, in order."""
 
     def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
@@ -64,8 +66,8 @@ class Output(Protocol):
         """
 
 
-class DrawingOutput(Output, Protocol):
-    def draw(self, start: int, draws: Sequence[Draw]) -> list[int]:
+class SamplingOutput(StepOutput, Protocol):
+    def draw(self, start: int, draws: Sequence[SamplingParams]) -> list[int]:
         """A token for each row from `start` on."""
 
 
@@ -74,6 +76,6 @@ class Backend(Protocol):
 
     traits: Traits
 
-    def forward(self, spans: Sequence[Span]) -> Output: ...
+    def forward(self, spans: Sequence[Span]) -> StepOutput: ...
 
     def copy_page(self, source: int, target: int) -> None: ...

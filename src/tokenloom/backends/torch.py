@@ -9,7 +9,7 @@ import transformers
 from numpy.typing import NDArray
 
 from tokenloom.backends import machine
-from tokenloom.backends.protocol import Capacity, Draw, Span, Traits
+from tokenloom.backends.protocol import Capacity, SamplingParams, Span, Traits
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
 from tokenloom.events import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ class TorchBackend:
         capacity: Capacity,
         device: str | None,
         threads: int | None,
-        draws: bool | None = None,
+        samples_on_device: bool | None = None,
     ) -> None:
         name = checkpoint.name
         self._threads = threads or machine.physical_cores()
@@ -64,7 +64,7 @@ class TorchBackend:
             page_tokens=PAGE_TOKENS,
             pages=pages,
             invariant=False,
-            draws=self._device.type != "cpu" if draws is None else draws,
+            samples_on_device=self._device.type != "cpu" if samples_on_device is None else samples_on_device,
         )
 
     @torch.inference_mode()
@@ -94,7 +94,7 @@ class TorchBackend:
         return self._logits[start:stop].float().cpu().numpy().copy()
 
     @torch.inference_mode()
-    def draw(self, start: int, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, start: int, draws: Sequence[SamplingParams]) -> list[int]:
         temperature, top_k, top_p, min_p, fraction = torch.tensor(draws, dtype=torch.float32, device=self._device).T[
             ..., None
         ]

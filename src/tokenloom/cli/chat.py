@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from tokenloom.cli.flags import Sources
+from tokenloom.cli.flags import SettingSources
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import RequestError
 from tokenloom.llm import LLM
@@ -13,7 +13,7 @@ _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])  # an a
 
 
 def run(arguments: Sequence[str]) -> int:
-    settings = Sources("chat", [EngineSettings], arguments).models()[0]
+    settings = SettingSources("chat", [EngineSettings], arguments).models()[0]
     set_up_logging("warning", as_json=False)
     messages: list[dict[str, str]] = []
     with LLM(settings.model, **settings.model_dump(exclude_unset=True, exclude={"model"})) as llm:

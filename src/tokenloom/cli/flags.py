@@ -82,7 +82,7 @@ class _Idle(argparse.Action):
         namespace.idle.append(flag)
 
 
-class Sources:
+class SettingSources:
     """The values given for the fields of some settings classes, and where each came from."""
 
     def __init__(self, command: str, classes: Sequence[type[BaseModel]], arguments: Sequence[str]) -> None:

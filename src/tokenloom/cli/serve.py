@@ -17,8 +17,8 @@ import uvicorn
 from tokenloom.api.access import is_loopback, read_keys
 from tokenloom.api.app import create_app
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import Sources
-from tokenloom.engine.catalog import Catalog
+from tokenloom.cli.flags import SettingSources
+from tokenloom.engine.registry import ModelRegistry
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import SetupError
 from tokenloom.logs import set_up_logging
@@ -31,10 +31,10 @@ _LAST_WORDS_SECONDS = 0.8  # for the step in progress to end, and open requests 
 
 
 def run(arguments: Sequence[str]) -> int:
-    sources = Sources("serve", [EngineSettings, ServerSettings], arguments)
+    sources = SettingSources("serve", [EngineSettings, ServerSettings], arguments)
     settings = sources.build(ServerSettings)
     models = sources.models()
-    catalog = Catalog(models, settings.max_loaded_models)
+    registry = ModelRegistry(models, settings.max_loaded_models)
     set_up_logging(settings.log_level, settings.log_json)
     keys = read_keys(settings)
     listener = _bind(settings.host, settings.port)
@@ -49,10 +49,10 @@ def run(arguments: Sequence[str]) -> int:
         listener.close()  # Ray's proxy takes the port
         serve_replicas(models, settings.model_copy(update={"port": port, "api_key": keys, "api_key_file": None}))
         return 0
-    with progress_bar(f"Loading {catalog.names[0]}") as progress:
-        catalog.preload(progress)
+    with progress_bar(f"Loading {registry.names[0]}") as progress:
+        registry.preload(progress)
     config = uvicorn.Config(
-        create_app(catalog, settings, keys),
+        create_app(registry, settings, keys),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -64,16 +64,16 @@ def run(arguments: Sequence[str]) -> int:
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)  # or parsing a large body spends most of its time collecting
     sys.setswitchinterval(0.001)
-    _Server(config, catalog, settings.drain_seconds).run([listener])
+    _Server(config, registry, settings.drain_seconds).run([listener])
     return 1  # it never started; a server that did leaves through `shutdown`
 
 
 class _Server(uvicorn.Server):
     """SIGTERM lets open requests finish, up to a limit. Ctrl-C, a second signal or a dead engine ends them now."""
 
-    def __init__(self, config: uvicorn.Config, catalog: Catalog, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, registry: ModelRegistry, drain_seconds: float) -> None:
         super().__init__(config)
-        self._catalog = catalog
+        self._registry = registry
         self._drain_seconds = drain_seconds
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 
@@ -85,11 +85,11 @@ class _Server(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
-        self._catalog.on_failure = lambda: self.handle_exit(signal.SIGINT, None)
+        self._registry.on_failure = lambda: self.handle_exit(signal.SIGINT, None)
         await super().serve(sockets)
 
     async def main_loop(self) -> None:
-        log.info("Serving %s at %s", ", ".join(self._catalog.names), _address(self.servers[0].sockets[0]))
+        log.info("Serving %s at %s", ", ".join(self._registry.names), _address(self.servers[0].sockets[0]))
         await self._stop.wait()  # uvicorn's own loop wakes ten times a second
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -98,12 +98,12 @@ class _Server(uvicorn.Server):
             asyncio.ensure_future(self._stop_now.wait()),
         )
         await asyncio.wait([closing, hurried], timeout=self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
-        for model in self._catalog.loaded:
+        for model in self._registry.loaded:
             model.engine.stop(0)
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
         logging.shutdown()
         # A thread may still be inside a step or a large request, and there is nothing to save.
-        os._exit(int(self._catalog.has_failed))
+        os._exit(int(self._registry.has_failed))
 
 
 def _address(listener: Any) -> str:

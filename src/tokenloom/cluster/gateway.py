@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -20,7 +20,7 @@ from tokenloom.api.bodies import dump, json_response, parse_body, receive_body
 from tokenloom.api.errors import HttpError, classify, error_body
 from tokenloom.api.generation import until_hang_up
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cluster.routing import Router, fingerprints, holder_of
+from tokenloom.cluster.routing import ReplicaRouter, fingerprints, holder_of
 from tokenloom.events import RequestError
 
 log = logging.getLogger(__name__)
@@ -45,16 +45,16 @@ class Gateway:
     def __init__(self, replicas: Sequence[Any], settings: ServerSettings, slack: int) -> None:
         self._replicas = replicas
         self._settings = settings
-        self._router = Router(len(replicas), slack, settings.routing == "prefix")
+        self._router = ReplicaRouter(len(replicas), slack, settings.routing == "prefix")
         self._suspects: dict[int, asyncio.Task[None]] = {}  # replicas that are down, and the tasks that await them
         self._app = guarded(self._handle, read_keys(settings), settings)
 
-    async def __call__(self, request: Request) -> Response:
+    async def __call__(self, request: HttpRequest) -> Response:
         return _Delegation(self._app)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await receive_body(Request(scope, receive), self._settings.max_body_size)
+            data = await receive_body(HttpRequest(scope, receive), self._settings.max_body_size)
             if scope["path"] == "/metrics":
                 await Response(await self._metrics(scope), media_type=CONTENT_TYPE_PLAIN_0_0_4)(scope, receive, send)
             else:

@@ -9,7 +9,7 @@ from starlette.types import Message, Scope
 from tokenloom.api.app import create_routes
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cluster.routing import id_tag
-from tokenloom.engine.catalog import Catalog
+from tokenloom.engine.registry import ModelRegistry
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import EngineError
 from tokenloom.logs import set_up_logging
@@ -18,12 +18,12 @@ from tokenloom.logs import set_up_logging
 class Replica:
     def __init__(self, index: int, models: list[EngineSettings], settings: ServerSettings) -> None:
         set_up_logging(settings.log_level, settings.log_json)
-        self._catalog = Catalog(models, settings.max_loaded_models)
-        self._catalog.preload(lambda share: None)
-        self._app = create_routes(self._catalog, settings, bool(settings.api_key), id_tag(index))
+        self._registry = ModelRegistry(models, settings.max_loaded_models)
+        self._registry.preload(lambda share: None)
+        self._app = create_routes(self._registry, settings, bool(settings.api_key), id_tag(index))
 
     async def check_health(self) -> None:
-        if self._catalog.has_failed:
+        if self._registry.has_failed:
             raise EngineError("the engine has failed")
 
     async def ping(self) -> None:

@@ -39,7 +39,7 @@ def fingerprints(owner: str, body: Mapping[str, Any]) -> list[bytes]:
     return prints[:1] + prints[1:][-_MOST_PIECES:]
 
 
-class Router:
+class ReplicaRouter:
     """A conversation returns to its replica unless that has `slack` more open requests than the least busy."""
 
     def __init__(self, replicas: int, slack: int, by_prefix: bool) -> None:

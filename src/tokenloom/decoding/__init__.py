@@ -1,1 +1,1 @@
-"""From a row of logits to a token: the sampler, processors, constraints and guesses."""
+"""From a row of logits to a token: the sampler, processors, constraints and drafts."""

@@ -48,23 +48,23 @@ class Closer:
         self._end = tokenizer.end_tokens[0]
         self._work_left = 0
 
-    def after(self, grammar: Grammar, token: int, plan: list[int], room: int) -> list[int] | None:
-        """A way to finish after this token, in at most `room` more. `plan` is the way that held before it."""
+    def after(self, grammar: Grammar, token: int, plan: list[int], remaining_tokens: int) -> list[int] | None:
+        """A way to finish after this token, within `remaining_tokens`. `plan` is the way that held before it."""
         kept = plan[1:] if plan[:1] == [token] else plan
-        if len(kept) <= room and grammar.count_valid([token, *kept, self._end]) == len(kept) + 2:
+        if len(kept) <= remaining_tokens and grammar.count_valid([token, *kept, self._end]) == len(kept) + 2:
             return kept
         ahead = grammar.copy()
         ahead.advance([token])
         self._work_left = _WORK_FOR_A_TOKEN
         found = self._plan(ahead, b"")
-        return found if found is not None and len(found) <= room else None
+        return found if found is not None and len(found) <= remaining_tokens else None
 
-    def first(self, grammar: Grammar, room: int) -> list[int] | None:
+    def first(self, grammar: Grammar, remaining_tokens: int) -> list[int] | None:
         """A way to write the whole answer: the first found that fits, or else the shortest found."""
         self._work_left = _WORK_AT_THE_START
         best, walker, written = self._plan(grammar.copy(), b""), grammar.copy(), b""
         # Walk along the best answer so far, and at each choice see whether another byte leads to a shorter one.
-        while best is not None and len(best) > room and self._work_left > 0 and not walker.may_end:
+        while best is not None and len(best) > remaining_tokens and self._work_left > 0 and not walker.may_end:
             options = [] if walker.forced_bytes() else [piece for piece in self._pieces if self._accepts(walker, piece)]
             for piece in options if len(options) < 64 else ():  # more than that is the inside of a string
                 branch = walker.copy()

@@ -16,7 +16,7 @@ from tokenloom.decoding.stack import with_stack_for
 from tokenloom.decoding.tool_grammar import ANY_TEXT, RAW_INPUT, ToolGrammar, literal
 from tokenloom.events import RequestError
 from tokenloom.options import OutputFormat
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ class _Tokens:
         return self._tokenizer.encode_bytes(text)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, most_characters: int = 1 << 22, seconds: float = 60.0) -> None:
         self._tokenizer = tokenizer
         self._most_characters = most_characters
@@ -55,7 +55,7 @@ class Compiler:
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, Compiled] = OrderedDict()
 
-    def compile(self, output: OutputFormat | None, layout: Layout) -> tuple[Grammar, list[str]]:
+    def compile(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
         """A grammar at its start, with its first mask computed, and the keywords that it does not enforce."""
         key = repr((output, layout))
         param = output.param if output else "tools"
@@ -81,13 +81,13 @@ class Compiler:
             raise RequestError("this model has no end token, so its answers cannot be constrained")
         return LLTokenizer(TokenizerWrapper(_Tokens(self._tokenizer)), eos_token=list(self._tokenizer.end_tokens))
 
-    def _build_or_explain(self, key: str, output: OutputFormat | None, layout: Layout) -> Compiled:
+    def _build_or_explain(self, key: str, output: OutputFormat | None, layout: ReplyLayout) -> Compiled:
         try:
             return self._build(key, output, layout, probe=False)
         except RequestError:  # again, to name the keyword at fault or to go without it
             return self._build(key, output, layout, probe=True)
 
-    def _build(self, key: str, output: OutputFormat | None, layout: Layout, probe: bool) -> Compiled:
+    def _build(self, key: str, output: OutputFormat | None, layout: ReplyLayout, probe: bool) -> Compiled:
         bodies: list[tuple[dict[str, Any], str]] = []
         ignored: list[str] = []
         if output is not None:

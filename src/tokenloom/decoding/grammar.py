@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llguidance import LLMatcher
 
-from tokenloom.decoding.rows import Mask
+from tokenloom.decoding.logits import Mask
 from tokenloom.decoding.schema.keywords import cause
 from tokenloom.events import RequestError
 

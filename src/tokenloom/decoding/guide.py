@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from tokenloom.decoding.closing import Closer
 from tokenloom.decoding.grammar import Grammar
-from tokenloom.decoding.rows import Mask
-from tokenloom.decoding.thought import Thought
+from tokenloom.decoding.logits import Mask
+from tokenloom.decoding.thinking import ThinkingState
 from tokenloom.text.reasoning import Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -24,9 +24,9 @@ class Constraints:
 class Guide:
     """Its state is a function of the tokens that were drawn, so it can be made anew and replayed."""
 
-    def __init__(self, constraints: Constraints, tokenizer: Tokenizer, room: int) -> None:
-        self.room = room  # tokens that the answer may still have
-        self.thought = Thought(constraints.thinking, constraints.thinking_budget)
+    def __init__(self, constraints: Constraints, tokenizer: Tokenizer, remaining_tokens: int) -> None:
+        self.remaining_tokens = remaining_tokens  # tokens that the answer may still have
+        self.thought = ThinkingState(constraints.thinking, constraints.thinking_budget)
         self._tokenizer = tokenizer
         self._grammar = constraints.grammar and constraints.grammar.copy()
         self._closer = constraints.closer
@@ -40,10 +40,10 @@ class Guide:
         """Advances by a token that the mask allows; unless it would leave no way to close, which is then forced."""
         grammar = self._grammar
         if grammar is not None and token in self._tokenizer.end_tokens:
-            self.room = 0
+            self.remaining_tokens = 0
             return True
         if grammar is not None and self._closer is not None:
-            plan = self._closer.after(grammar, token, self._plan, self.room - 1)
+            plan = self._closer.after(grammar, token, self._plan, self.remaining_tokens - 1)
             if plan is None:
                 self._must_close = True
                 return False
@@ -51,20 +51,20 @@ class Guide:
         if grammar is not None:
             grammar.advance([token])
         self.thought.advance(self._tokenizer.vocabulary.data[token])
-        self.room -= 1
+        self.remaining_tokens -= 1
         return True
 
     def take_forced(self) -> list[int]:
         """Advances over the tokens about which there is no choice, and returns them."""
         taken: list[int] = []
-        while self.room and not self._must_close and (tokens := self._forced()):
-            for token in tokens[: self.room]:
+        while self.remaining_tokens and not self._must_close and (tokens := self._forced()):
+            for token in tokens[: self.remaining_tokens]:
                 if not self.accept(token):
                     break
                 taken.append(token)
-        if self._must_close and self.room:
+        if self._must_close and self.remaining_tokens:
             taken += self._plan
-            self.room = 0
+            self.remaining_tokens = 0
         return taken
 
     def likely(self) -> list[int]:
@@ -72,8 +72,10 @@ class Guide:
         data = self._grammar.forced_bytes() if self._grammar else b""
         return self._tokenizer.encode_bytes(data) if data else []
 
-    def possible(self, guesses: list[int]) -> list[int]:
-        return guesses[: self._grammar.count_valid(guesses)] if self._grammar and guesses else guesses
+    def possible(self, draft_tokens: list[int]) -> list[int]:
+        return (
+            draft_tokens[: self._grammar.count_valid(draft_tokens)] if self._grammar and draft_tokens else draft_tokens
+        )
 
     def _forced(self) -> list[int]:
         if marker := self.thought.overdue():

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.decoding.rows import Ids, Row
+from tokenloom.decoding.logits import Ids, Logits
 from tokenloom.options import Options
 
 _LONGEST_RUN = 50  # longer runs are penalized as this long
@@ -14,7 +14,7 @@ def _last(tokens: Ids, count: int | None) -> Ids:
     return tokens if count is None else tokens[max(len(tokens) - count, 0) :]
 
 
-def penalize(logits: Row, tokens: Ids, prompt_length: int, options: Options) -> None:
+def penalize(logits: Logits, tokens: Ids, prompt_length: int, options: Options) -> None:
     if options.repetition_penalty != 1:
         seen = _last(tokens, options.repeat_last_n)
         values = logits[seen]
@@ -25,7 +25,7 @@ def penalize(logits: Row, tokens: Ids, prompt_length: int, options: Options) -> 
         logits[said] -= np.float32(options.presence_penalty)
 
 
-def penalize_runs(logits: Row, tokens: Ids, breaks: NDArray[np.bool_], options: Options) -> None:
+def penalize_runs(logits: Logits, tokens: Ids, breaks: NDArray[np.bool_], options: Options) -> None:
     """DRY: where the last tokens have come before, the token that followed them then is penalized."""
     tokens = _last(tokens, options.dry_penalty_last_n)
     followers = np.arange(1, len(tokens))

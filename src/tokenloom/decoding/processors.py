@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from tokenloom.decoding.rows import Ids, Row
+from tokenloom.decoding.logits import Ids, Logits
 from tokenloom.events import EngineError, RequestError, SetupError
 from tokenloom.options import ProcessorCall
 
@@ -60,7 +60,7 @@ class ProcessorKind:
             raise SetupError(f"logits processor {name} must be {_FORMS}: {error}") from None
         self._signature = signature
 
-    def make(self, args: Mapping[str, Any], context: ProcessorContext) -> Callable[[Ids, Row], Any]:
+    def make(self, args: Mapping[str, Any], context: ProcessorContext) -> Callable[[Ids, Logits], Any]:
         args = {key: self._checked(key, value) for key, value in args.items()}
         if "context" in self._signature.parameters:
             args["context"] = context
@@ -136,7 +136,7 @@ class Processors:
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def apply(self, tokens: Ids, logits: Row) -> Row:
+    def apply(self, tokens: Ids, logits: Logits) -> Logits:
         """Processors get copies, so that nothing they keep or change can reach another request."""
         for name, step in self._steps:
             row = logits.copy()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenloom.decoding.rows import Ids, mask_of
+from tokenloom.decoding.logits import Ids, mask_of
 from tokenloom.events import RequestError
 from tokenloom.options import Options
-from tokenloom.text.needles import Needles
+from tokenloom.text.string_matcher import StringMatcher
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -47,8 +47,8 @@ class TokenRules:
         self.breaks = np.zeros(size if options.dry_multiplier else 0, np.bool_)
         if options.dry_multiplier:
             self.breaks[[*vocabulary.containing(options.dry_sequence_breakers), *vocabulary.control]] = True
-        self.stop_strings = Needles(options.stop)
-        self.banned_strings = Needles(text.encode() for text in options.banned_strings)
+        self.stop_strings = StringMatcher(options.stop)
+        self.banned_strings = StringMatcher(text.encode() for text in options.banned_strings)
 
 
 def _tokens_for(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenloom import _kernels
 from tokenloom.decoding import penalties, truncation
-from tokenloom.decoding.rows import KERNELS, Ids, Mask, Row, softmax
+from tokenloom.decoding.logits import KERNELS, Ids, Logits, Mask, softmax
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.events import EngineError
 from tokenloom.options import Options
@@ -20,10 +20,10 @@ _TOKEN_DRAW, _XTC_DRAW = 0, 1
 
 
 @dataclass(slots=True)
-class Pool:
+class Candidates:
     """The tokens still in the running. While that is the whole vocabulary, there are no `ids`."""
 
-    logits: Row
+    logits: Logits
     ids: Ids | None = None
 
     def keep(self, places: Ids) -> None:
@@ -43,27 +43,29 @@ class Sampler:
         self._key = f"{secrets.randbits(64) if options.seed is None else options.seed} {choice}"
         self._surprise_caps = [(-1, 2 * options.mirostat_tau)]  # mirostat's state, after each position
 
-    def draw(self, logits: Row, tokens: Ids, mask: Mask | None, banned_here: Collection[int] = ()) -> tuple[Pool, int]:
+    def draw(
+        self, logits: Logits, tokens: Ids, mask: Mask | None, banned_here: Collection[int] = ()
+    ) -> tuple[Candidates, int]:
         """Returns the distribution that was drawn from, and the place drawn in it. `logits` is overwritten."""
         position = len(tokens) - self._prompt_length
-        self._push(logits, tokens)
+        self._apply_penalties(logits, tokens)
         self._restrict(logits, position, mask, banned_here)
-        pool = Pool(logits)
+        candidates = Candidates(logits)
         options = self._options
         if not options.temperature_last:
             if options.top_k and not (options.dynatemp_range or options.top_n_sigma):
-                pool.keep(truncation.top_k(logits, options.top_k))  # the same result, with far less to divide
-            self._heat(pool)
-        if len(pool.logits) > 1:
-            for places in self._truncations(pool, position):
-                pool.keep(places)
+                candidates.keep(truncation.top_k(logits, options.top_k))  # the same result, with far less to divide
+            self._apply_temperature(candidates)
+        if len(candidates.logits) > 1:
+            for places in self._truncations(candidates, position):
+                candidates.keep(places)
         if options.temperature_last:
-            self._heat(pool)
+            self._apply_temperature(candidates)
         if options.mirostat:
-            return pool, self._mirostat(pool, position)
-        weights = np.empty_like(pool.logits)
-        KERNELS.exp_sum(pool.logits, KERNELS.highest(pool.logits), weights)
-        return pool, _kernels.draw(weights, self.fraction(position))
+            return candidates, self._mirostat(candidates, position)
+        weights = np.empty_like(candidates.logits)
+        KERNELS.exp_sum(candidates.logits, KERNELS.highest(candidates.logits), weights)
+        return candidates, _kernels.draw(weights, self.fraction(position))
 
     def fraction(self, position: int) -> float:
         """How far through the probability mass the draw at this position of the answer lands."""
@@ -73,14 +75,14 @@ class Sampler:
         digest = hashlib.blake2b(f"{self._key} {position} {draw}".encode(), digest_size=8).digest()
         return (int.from_bytes(digest) >> 11) / 2**53
 
-    def _push(self, logits: Row, tokens: Ids) -> None:
+    def _apply_penalties(self, logits: Logits, tokens: Ids) -> None:
         if len(self._rules.biased):
             logits[self._rules.biased] += self._rules.biases
         penalties.penalize(logits, tokens, self._prompt_length, self._options)
         if self._options.dry_multiplier:
             penalties.penalize_runs(logits, tokens, self._rules.breaks, self._options)
 
-    def _restrict(self, logits: Row, position: int, mask: Mask | None, banned_here: Collection[int]) -> None:
+    def _restrict(self, logits: Logits, position: int, mask: Mask | None, banned_here: Collection[int]) -> None:
         """The grammar's mask always holds. Each other restriction holds unless it would leave nothing."""
         rules = self._rules
         if rules.allowed is not None:
@@ -101,55 +103,57 @@ class Sampler:
             if KERNELS.highest(logits) == -np.inf:
                 logits[banned] = before
 
-    def _heat(self, pool: Pool) -> None:
+    def _apply_temperature(self, candidates: Candidates) -> None:
         temperature, spread = self._options.temperature, self._options.dynatemp_range
         if spread:
             lowest = max(temperature - spread, 0)
             temperature = (
-                lowest + (temperature + spread - lowest) * _disorder(pool.logits) ** self._options.dynatemp_exponent
+                lowest
+                + (temperature + spread - lowest)
+                * _normalized_entropy(candidates.logits) ** self._options.dynatemp_exponent
             )
         if temperature < _GREEDY_BELOW:
-            pool.keep(truncation.top_k(pool.logits, 1))
+            candidates.keep(truncation.top_k(candidates.logits, 1))
         elif temperature != 1:
-            pool.logits -= KERNELS.highest(pool.logits)
-            pool.logits /= temperature
+            candidates.logits -= KERNELS.highest(candidates.logits)
+            candidates.logits /= temperature
 
-    def _truncations(self, pool: Pool, position: int) -> Iterator[Ids]:
+    def _truncations(self, candidates: Candidates, position: int) -> Iterator[Ids]:
         """Lazy, so that each one sees what the last has left."""
         options = self._options
         if options.top_n_sigma:
-            yield truncation.top_n_sigma(pool.logits, options.top_n_sigma)
-        if 0 < options.top_k < len(pool.logits):
-            yield truncation.top_k(pool.logits, options.top_k)
+            yield truncation.top_n_sigma(candidates.logits, options.top_n_sigma)
+        if 0 < options.top_k < len(candidates.logits):
+            yield truncation.top_k(candidates.logits, options.top_k)
         if options.tfs < 1:
-            yield truncation.tail_free(pool.logits, options.tfs)
+            yield truncation.tail_free(candidates.logits, options.tfs)
         if options.typical_p < 1:
-            yield truncation.typical(pool.logits, options.typical_p)
+            yield truncation.typical(candidates.logits, options.typical_p)
         if options.top_p < 1:
-            yield truncation.top_p(pool.logits, options.top_p)
+            yield truncation.top_p(candidates.logits, options.top_p)
         if options.min_p:
-            yield truncation.min_p(pool.logits, options.min_p)
+            yield truncation.min_p(candidates.logits, options.min_p)
         if options.top_a:
-            yield truncation.top_a(pool.logits, options.top_a)
+            yield truncation.top_a(candidates.logits, options.top_a)
         if options.xtc_probability and self._random(position, _XTC_DRAW) < options.xtc_probability:
-            yield truncation.exclude_top_choices(pool.logits, options.xtc_threshold)
+            yield truncation.exclude_top_choices(candidates.logits, options.xtc_threshold)
 
-    def _mirostat(self, pool: Pool, position: int) -> int:
+    def _mirostat(self, candidates: Candidates, position: int) -> int:
         options, caps = self._options, self._surprise_caps
         while caps[-1][0] >= position:  # the answer has been rewound
             caps.pop()
         cap = caps[-1][1]
         if options.mirostat == 1:
-            pool.keep(truncation.mirostat_1(pool.logits, cap, self._rules.vocab_size))
+            candidates.keep(truncation.mirostat_1(candidates.logits, cap, self._rules.vocab_size))
         else:
-            pool.keep(truncation.mirostat_2(pool.logits, cap))
-        probabilities = softmax(pool.logits)
+            candidates.keep(truncation.mirostat_2(candidates.logits, cap))
+        probabilities = softmax(candidates.logits)
         place = _kernels.draw(probabilities, self.fraction(position))
         caps.append((position, cap - options.mirostat_eta * (-math.log2(probabilities[place]) - options.mirostat_tau)))
         return place
 
 
-def _disorder(logits: Row) -> float:
+def _normalized_entropy(logits: Logits) -> float:
     """The entropy, as a share of the most that so many candidates could have."""
     count = int(np.count_nonzero(logits > -np.inf))
     probabilities = softmax(logits)

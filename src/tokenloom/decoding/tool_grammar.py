@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.decoding.schema import Rewritten, rewrite
 from tokenloom.events import RequestError
 from tokenloom.options import Tool
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tool_formats import qwen3_coder as xml
 from tokenloom.text.tool_formats.base import ToolFormat
 
@@ -24,7 +24,7 @@ def literal(text: str) -> str:
 
 
 class ToolGrammar:
-    def __init__(self, layout: Layout, shape: ToolFormat, probe: bool) -> None:
+    def __init__(self, layout: ReplyLayout, shape: ToolFormat, probe: bool) -> None:
         self.ignored: list[str] = []
         self._rules: list[str] = []
         self._shape = shape
@@ -39,7 +39,7 @@ class ToolGrammar:
     def lark(self) -> str:
         return "\n".join(self._rules)
 
-    def _answer(self, layout: Layout, bodies: Sequence[str]) -> None:
+    def _answer(self, layout: ReplyLayout, bodies: Sequence[str]) -> None:
         shape, rules = self._shape, self._rules
         own_id = f"({literal(shape.id_marker)} {_ID})?" if shape.id_marker else ""
         id_field = f"""({literal(', "id": "')} {_ID} "\\"")?""" if shape.id_field else ""

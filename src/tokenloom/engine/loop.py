@@ -9,48 +9,50 @@ from dataclasses import dataclass, field
 from tokenloom.backends.protocol import Backend
 from tokenloom.engine import scheduler
 from tokenloom.engine.choice import Choice
-from tokenloom.engine.pace import Pace
+from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.step import Step
-from tokenloom.engine.stream import Stream
+from tokenloom.engine.stream import EventStream
 from tokenloom.events import EngineError, OverloadedError, TokenloomError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Request:
-    stream: Stream
+class _OpenRequest:
+    stream: EventStream
     choices: list[Choice]  # those that have not finished
     held: dict[Choice, None] = field(default_factory=dict)  # those of them that are not with the scheduler
 
 
 class Engine:
-    def __init__(self, backend: Backend, planner: scheduler.Scheduler, pace: Pace, most_waiting: int = 4096) -> None:
+    def __init__(
+        self, backend: Backend, planner: scheduler.Scheduler, cost_model: StepCostModel, most_waiting: int = 4096
+    ) -> None:
         self.stats = Stats()
         self.failure: BaseException | None = None
         self.on_failure: Callable[[], object] = lambda: None
         self._backend = backend
         self._scheduler = planner
         self._most_waiting = most_waiting
-        self._pace = pace
-        self._requests: dict[_Request, None] = {}
-        self._owners: dict[scheduler.Sequence, tuple[Choice, _Request]] = {}
+        self._cost_model = cost_model
+        self._requests: dict[_OpenRequest, None] = {}
+        self._owners: dict[scheduler.ScheduledSequence, tuple[Choice, _OpenRequest]] = {}
         self._lock = threading.Lock()
-        self._arrivals: list[_Request] = []
+        self._arrivals: list[_OpenRequest] = []
         self._stopping = False
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, choices: Sequence[Choice]) -> Stream:
-        stream = Stream(self._woken.set)
+    def submit(self, choices: Sequence[Choice]) -> EventStream:
+        stream = EventStream(self._woken.set)
         with self._lock:
             if self._stopping:
                 raise EngineError("the engine has stopped")
             if self.stats.waiting + sum(len(request.choices) for request in self._arrivals) >= self._most_waiting:
                 raise OverloadedError(f"the queue is full: {self._most_waiting} sequences are waiting")
-            self._arrivals.append(_Request(stream, list(choices), dict.fromkeys(choices)))
+            self._arrivals.append(_OpenRequest(stream, list(choices), dict.fromkeys(choices)))
         self._woken.set()
         return stream
 
@@ -65,7 +67,7 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._tend()
+                self._sync_requests()
                 if not self._step():
                     self._woken.wait()
                     self._woken.clear()
@@ -80,7 +82,7 @@ class Engine:
         if self.failure is not None:
             self.on_failure()
 
-    def _tend(self) -> None:
+    def _sync_requests(self) -> None:
         """Brings the scheduler up to date with arrivals, hang-ups and slow readers."""
         with self._lock:
             self._requests.update(dict.fromkeys(self._arrivals))
@@ -96,12 +98,12 @@ class Engine:
                 self._start(request)
         self._count()
 
-    def _start(self, request: _Request) -> None:
+    def _start(self, request: _OpenRequest) -> None:
         try:
             for choice in [choice for choice in request.held if not choice.is_blocked]:
                 choice.settle()
                 if not choice.finished:
-                    choice.guess(self._pace.worthwhile(len(self._owners) + 1))
+                    choice.propose(self._cost_model.min_accept_prob(len(self._owners) + 1))
                     del request.held[choice]
                     self._owners[choice.sequence] = choice, request
                     self._scheduler.add(choice.sequence)
@@ -110,28 +112,28 @@ class Engine:
         else:
             self._deliver(request)
 
-    def _hold(self, choice: Choice, request: _Request) -> None:
+    def _hold(self, choice: Choice, request: _OpenRequest) -> None:
         request.held[choice] = None
         if self._owners.pop(choice.sequence, None):
             self._scheduler.remove(choice.sequence)
 
     def _step(self) -> bool:
         started = time.perf_counter()
-        plan = self._scheduler.schedule(self._pace.budget)
-        if not plan.shares:
+        plan = self._scheduler.schedule(self._cost_model.budget)
+        if not plan.num_scheduled_tokens:
             return False
         self._count()
-        owners = [self._owners[sequence] for sequence in plan.shares]
+        owners = [self._owners[sequence] for sequence in plan.num_scheduled_tokens]
         step = Step(plan, [choice for choice, _ in owners])
         step.run(self._backend)
-        self._pace.record(step.rows, step.backend_seconds)
-        worthwhile = self._pace.worthwhile(len(owners))
+        self._cost_model.record(step.rows, step.backend_seconds)
+        min_accept_prob = self._cost_model.min_accept_prob(len(owners))
         for choice, request in owners:
             if request in self._requests:
                 try:
                     step.conclude(choice, self._scheduler)
                     if not choice.finished:
-                        choice.guess(worthwhile)
+                        choice.propose(min_accept_prob)
                 except Exception as error:
                     self._fail(request, error)
         for request in dict.fromkeys(request for _, request in owners):
@@ -141,7 +143,7 @@ class Engine:
         self.stats.step_seconds += time.perf_counter() - started
         return True
 
-    def _deliver(self, request: _Request) -> None:
+    def _deliver(self, request: _OpenRequest) -> None:
         events = []
         for choice in request.choices:
             events += choice.transcript.events
@@ -155,14 +157,14 @@ class Engine:
         if events:
             request.stream.put(events, last=not request.choices)
 
-    def _fail(self, request: _Request, error: Exception) -> None:
+    def _fail(self, request: _OpenRequest, error: Exception) -> None:
         if not isinstance(error, TokenloomError) or error.__cause__ is not None:
             log.error("A request has failed", exc_info=error)
         self._end(request)
         reported = error if isinstance(error, TokenloomError) else EngineError(f"internal error: {error!r}")
         request.stream.put([], error=reported)
 
-    def _end(self, request: _Request) -> None:
+    def _end(self, request: _OpenRequest) -> None:
         for choice in request.choices:
             self._hold(choice, request)
         del self._requests[request]

@@ -11,18 +11,18 @@ from typing import Any
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Backend
 from tokenloom.decoding.processors import load_processors
-from tokenloom.engine.intake import Intake
+from tokenloom.engine.cost_model import StepCostModel
+from tokenloom.engine.input_processor import InputProcessor
 from tokenloom.engine.loop import Engine
-from tokenloom.engine.pace import Pace
-from tokenloom.engine.pages import Pages
+from tokenloom.engine.pages import PagePool
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.selection import open_backend
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.events import RequestError, SetupError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.folder import read_text
-from tokenloom.models.locate import locate_adapter, open_checkpoint
-from tokenloom.models.lora import read_adapter
+from tokenloom.models.locate import locate_lora, open_checkpoint
+from tokenloom.models.lora import read_lora
 from tokenloom.options import Body, Options, read_options
 from tokenloom.text.chat import Chat
 from tokenloom.text.template import Template
@@ -44,15 +44,15 @@ _USUAL_PREFIX_CACHE = 16384
 class Model:
     name: str
     engine: Engine
-    intake: Intake
+    input_processor: InputProcessor
     defaults: Mapping[str, Any]  # options, by their own names
     slots: int
-    adapters: tuple[str, ...] = ()
-    adapter: int = 0  # which of them this is, from 1
+    loras: tuple[str, ...] = ()
+    lora_id: int = 0  # which of them this is, from 1
 
     def variant(self, name: str) -> "Model":
         """Itself, or itself under one of its adapters."""
-        return replace(self, name=name, adapter=self.adapters.index(name) + 1) if name in self.adapters else self
+        return replace(self, name=name, lora_id=self.loras.index(name) + 1) if name in self.loras else self
 
 
 def load_model(settings: EngineSettings, progress: Callable[[float], None] = lambda share: None) -> Model:
@@ -63,11 +63,11 @@ def load_model(settings: EngineSettings, progress: Callable[[float], None] = lam
     generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
     defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | defaults
     templates = _templates(settings, checkpoint)
-    adapters = [read_adapter(name, locate_adapter(path)) for name, path in settings.adapters.items()]
-    backend, tokenizer = open_backend(checkpoint, adapters, settings, progress)
+    loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
+    backend, tokenizer = open_backend(checkpoint, loras, settings, progress)
     traits = backend.traits
-    if not traits.trims:
-        log.info("This model is recurrent, so prefixes are not reused and nothing is guessed")
+    if not traits.supports_rollback:
+        log.info("This model is recurrent, so prefixes are not reused and speculation is off")
         settings = settings.model_copy(update={"speculation": False})
     if traits.context < (
         asked := settings.max_model_len or checkpoint.count("max_position_embeddings", traits.context)
@@ -77,20 +77,20 @@ def load_model(settings: EngineSettings, progress: Callable[[float], None] = lam
         )
     chat = Chat(templates, tokenizer, settings.tool_call_parser, settings.reasoning_parser) if templates else None
     engine = start_engine(backend, settings)
-    intake = Intake(
+    input_processor = InputProcessor(
         tokenizer, chat, traits.context, settings, processors, Options(**defaults), engine.stats, traits.invariant
     )
-    return Model(settings.name, engine, intake, defaults, settings.max_num_seqs, tuple(settings.adapters))
+    return Model(settings.name, engine, input_processor, defaults, settings.max_num_seqs, tuple(settings.loras))
 
 
 def start_engine(backend: Backend, settings: EngineSettings) -> Engine:
     traits, kept = backend.traits, settings.prefix_cache_tokens
     if kept is None:  # where pages are whole sequences, their memory is taken anyway
         kept = max(_USUAL_PREFIX_CACHE, traits.context * (traits.pages if traits.page_tokens >= traits.context else 1))
-    pages = Pages(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens), traits.trims)
+    pages = PagePool(traits.pages, traits.page_tokens, -(-kept // traits.page_tokens), traits.supports_rollback)
     # A step of torch or libllama has a fixed cost that would eat up most of a short one.
-    pace = Pace() if isinstance(backend, NativeBackend) else Pace(fewest_rows=128)
-    return Engine(backend, Scheduler(pages, settings.max_num_seqs), pace, settings.max_queue)
+    cost_model = StepCostModel() if isinstance(backend, NativeBackend) else StepCostModel(fewest_rows=128)
+    return Engine(backend, Scheduler(pages, settings.max_num_seqs), cost_model, settings.max_queue)
 
 
 def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:

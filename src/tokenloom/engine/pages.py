@@ -21,7 +21,7 @@ class Page:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Allocation:
     pages: list[Page]
     cached: int  # positions that need no computing, once the copy is made
     copy: tuple[int, int] | None  # source and target
@@ -35,7 +35,7 @@ def common_length(first: list[int], second: list[int]) -> int:
     )
 
 
-class Pages:
+class PagePool:
     """Pages that nobody uses stay in the tree until they are needed, or until more than `idle_limit` are idle."""
 
     def __init__(self, count: int, page_tokens: int, idle_limit: int, reuses: bool = True) -> None:
@@ -55,7 +55,7 @@ class Pages:
     def needed(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def claim(self, scope: Hashable, tokens: list[int], reusable: int) -> Claim | None:
+    def allocate(self, scope: Hashable, tokens: list[int], reusable: int) -> Allocation | None:
         """Pages for all the tokens, reusing up to `reusable` cached positions. None if there is no room."""
         pages, partial, extra = self._match(scope, tokens[:reusable])
         cached = len(pages) * self.page_tokens + extra
@@ -69,7 +69,7 @@ class Pages:
             copy = None if target.id == partial.id else (partial.id, target.id)
             pages.append(target)
         self.grow(pages, len(tokens))
-        return Claim(pages, cached, copy)
+        return Allocation(pages, cached, copy)
 
     def grow(self, pages: list[Page], tokens: int) -> bool:
         """Adds pages until they have room for so many tokens, or none are left."""
@@ -79,7 +79,7 @@ class Pages:
             pages.append(self._allocate())
         return True
 
-    def publish(self, scope: Hashable, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
+    def commit(self, scope: Hashable, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
         """Records that positions [start, stop) now hold their tokens. A full page gives way to an equal one."""
         size = self.page_tokens
         for index in range(start // size, self.needed(stop) if self.reuses else 0):

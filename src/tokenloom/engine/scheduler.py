@@ -1,6 +1,6 @@
 """Decides what each step computes.
 
-There is one rule and no phases: a sequence gets its uncomputed tokens and its guesses, as far as the step's
+There is one rule and no phases: a sequence gets its uncomputed tokens and its drafts, as far as the step's
 budget and the cache allow. Prefill in chunks, decoding, a prefix hit, forced text and speculation are all that.
 """
 
@@ -8,19 +8,19 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tokenloom.engine.pages import Page, Pages
+from tokenloom.engine.pages import Page, PagePool
 
 _WORTH_WAITING_FOR = 16  # tokens of a common prefix that another sequence is about to compute
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
+class ScheduledSequence:
     tokens: list[int]
     wanted_from: int  # the first position whose logits are still needed; a cache hit stops short of it
     scope: Hashable = None  # prefixes are shared only within a scope
     owner: Hashable = None  # owners get equal numbers of running sequences
     priority: int = 0  # lower runs first
-    guesses: list[int] = field(default_factory=list)  # what may follow the tokens
+    draft_tokens: list[int] = field(default_factory=list)  # what may follow the tokens
     computed: int = 0
     cached: int | None = None  # positions that the cache supplied when it first ran
     pages: list[Page] = field(default_factory=list)
@@ -31,58 +31,58 @@ class Sequence:
         return self.priority, self.arrival
 
     @property
-    def backlog(self) -> int:
+    def num_uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
 
 @dataclass
 class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # pages to copy first, in this order
-    shares: dict[Sequence, int] = field(default_factory=dict)  # positions to compute
+    num_scheduled_tokens: dict[ScheduledSequence, int] = field(default_factory=dict)  # positions to compute
 
 
 class Scheduler:
     """The cache must hold the longest sequence. The best-ranked one then always advances, so all of them end."""
 
-    def __init__(self, pages: Pages, max_running: int) -> None:
+    def __init__(self, pages: PagePool, max_running: int) -> None:
         self.pages = pages
-        self.running: list[Sequence] = []
-        self.waiting: dict[Sequence, None] = {}
+        self.running: list[ScheduledSequence] = []
+        self.waiting: dict[ScheduledSequence, None] = {}
         self.preemptions = 0
         self._max_running = max_running
         self._arrivals = 0
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: ScheduledSequence) -> None:
         self._arrivals += 1
         sequence.arrival = self._arrivals
         self.waiting[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: ScheduledSequence) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
             self.pages.release(sequence.pages)
-            sequence.computed, sequence.guesses = 0, []
+            sequence.computed, sequence.draft_tokens = 0, []
 
-    def restart(self, sequence: Sequence) -> None:
+    def restart(self, sequence: ScheduledSequence) -> None:
         """Gives up a sequence's pages, as it must when its tokens change. What still matches comes back as a hit."""
         self.remove(sequence)
         self.waiting[sequence] = None
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
+    def advance(self, sequence: ScheduledSequence, computed: int) -> None:
         """Records that the cache now holds the sequence's tokens up to `computed`."""
-        self.pages.publish(sequence.scope, sequence.pages, sequence.tokens, sequence.computed, computed)
+        self.pages.commit(sequence.scope, sequence.pages, sequence.tokens, sequence.computed, computed)
         sequence.computed = computed
 
     def schedule(self, budget: int) -> Plan:
         plan = Plan()
         self._make_room()
         self._admit(plan)
-        self._share(plan, budget)
+        self._assign_tokens(plan, budget)
         return plan
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: ScheduledSequence) -> None:
         self.preemptions += 1
         self.restart(sequence)
 
@@ -94,7 +94,7 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         # One queue for each owner and priority, so that picking the next is quick however many wait.
-        queues: dict[tuple[int, Hashable], list[Sequence]] = {}
+        queues: dict[tuple[int, Hashable], list[ScheduledSequence]] = {}
         for sequence in sorted(self.waiting, key=lambda waiting: -waiting.arrival):
             queues.setdefault((sequence.priority, sequence.owner), []).append(sequence)
         settled = list(self.running)
@@ -113,7 +113,7 @@ class Scheduler:
                 settled.remove(victim)
                 self._preempt(victim)
 
-    def _victim(self, newcomer: Sequence, candidates: list[Sequence]) -> Sequence | None:
+    def _victim(self, newcomer: ScheduledSequence, candidates: list[ScheduledSequence]) -> ScheduledSequence | None:
         """A sequence that has less right to run: by priority, or because its owner has more than a fair share."""
         load = Counter(sequence.owner for sequence in self.running)
         worst = max(candidates, key=lambda other: (other.priority, load[other.owner], other.arrival), default=None)
@@ -121,7 +121,7 @@ class Scheduler:
             return None
         return worst
 
-    def _awaits_prefix(self, sequence: Sequence) -> bool:
+    def _awaits_prefix(self, sequence: ScheduledSequence) -> bool:
         for other in self.running:
             end = other.computed + _WORTH_WAITING_FOR
             in_reach = end <= min(len(other.tokens), sequence.wanted_from) and other.scope == sequence.scope
@@ -133,39 +133,39 @@ class Scheduler:
                 return True
         return False
 
-    def _start(self, sequence: Sequence, plan: Plan) -> bool:
-        claim = self.pages.claim(sequence.scope, sequence.tokens, sequence.wanted_from)
-        if claim is None:
+    def _start(self, sequence: ScheduledSequence, plan: Plan) -> bool:
+        allocation = self.pages.allocate(sequence.scope, sequence.tokens, sequence.wanted_from)
+        if allocation is None:
             return False
-        sequence.pages, sequence.computed = claim.pages, claim.cached
+        sequence.pages, sequence.computed = allocation.pages, allocation.cached
         if sequence.cached is None:
-            sequence.cached = claim.cached
-        if claim.copy:
-            plan.copies.append(claim.copy)
+            sequence.cached = allocation.cached
+        if allocation.copy:
+            plan.copies.append(allocation.copy)
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
 
-    def _share(self, plan: Plan, budget: int) -> None:
-        """Short backlogs go first, but the best-ranked long one keeps a quarter of the budget. Guesses go last."""
-        shares = plan.shares
+    def _assign_tokens(self, plan: Plan, budget: int) -> None:
+        """Short work goes first, but the best-ranked long one keeps a quarter of the budget. Drafts go last."""
+        num_scheduled_tokens = plan.num_scheduled_tokens
         for sequence in self.running:
-            if sequence.backlog == 1:
-                shares[sequence] = 1
-        behind = sorted((s for s in self.running if s.backlog > 1), key=lambda s: (s.priority, s.backlog))
-        left = budget - len(shares)
+            if sequence.num_uncomputed == 1:
+                num_scheduled_tokens[sequence] = 1
+        behind = sorted((s for s in self.running if s.num_uncomputed > 1), key=lambda s: (s.priority, s.num_uncomputed))
+        left = budget - len(num_scheduled_tokens)
         if behind:
             eldest = min(behind, key=lambda sequence: sequence.rank)
-            shares[eldest] = min(eldest.backlog, max(budget // 4, 1))
-            left -= shares[eldest]
+            num_scheduled_tokens[eldest] = min(eldest.num_uncomputed, max(budget // 4, 1))
+            left -= num_scheduled_tokens[eldest]
         for sequence in behind:
-            if (more := min(sequence.backlog - shares.get(sequence, 0), left)) > 0:
-                shares[sequence] = shares.get(sequence, 0) + more
+            if (more := min(sequence.num_uncomputed - num_scheduled_tokens.get(sequence, 0), left)) > 0:
+                num_scheduled_tokens[sequence] = num_scheduled_tokens.get(sequence, 0) + more
                 left -= more
-        for sequence in shares:
-            if sequence.guesses and left > 0 and shares[sequence] == sequence.backlog:
-                wanted = len(sequence.tokens) + min(len(sequence.guesses), left)
+        for sequence in num_scheduled_tokens:
+            if sequence.draft_tokens and left > 0 and num_scheduled_tokens[sequence] == sequence.num_uncomputed:
+                wanted = len(sequence.tokens) + min(len(sequence.draft_tokens), left)
                 self.pages.grow(sequence.pages, wanted)
                 more = min(wanted, len(sequence.pages) * self.pages.page_tokens) - len(sequence.tokens)
-                shares[sequence] += more
+                num_scheduled_tokens[sequence] += more
                 left -= more

@@ -13,7 +13,7 @@ from tokenloom.events import SetupError, UnsupportedError
 from tokenloom.models.architectures import describe
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
-from tokenloom.models.lora import Adapter, with_adapter
+from tokenloom.models.lora import LoraAdapter, with_lora
 from tokenloom.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,22 +28,22 @@ _USED_BY = {
 
 
 def open_backend(
-    checkpoint: Checkpoint, adapters: Sequence[Adapter], settings: EngineSettings, progress: Callable[[float], None]
+    checkpoint: Checkpoint, loras: Sequence[LoraAdapter], settings: EngineSettings, progress: Callable[[float], None]
 ) -> tuple[Backend, Tokenizer]:
     kind, reason = (settings.backend, "as asked") if settings.backend != "auto" else _choose(checkpoint, settings)
     capacity = Capacity(settings.max_model_len, settings.max_num_seqs, settings.kv_cache_tokens)
     if kind != "native":
         if checkpoint.is_gguf != (kind == "llamacpp"):
             raise SetupError(f"the {kind} backend runs {'GGUF files' if kind == 'llamacpp' else 'safetensors'} only")
-        if adapters:
+        if loras:
             raise SetupError(f"--lora works only on the native backend, and the {kind} one was chosen: {reason}")
         require_extra(kind, f"{reason}; the {kind} backend" if settings.backend == "auto" else f"the {kind} backend")
     backend: Backend
     tokenizer: Tokenizer | None = None
     if kind == "native":
         graph = _graph(checkpoint)
-        for number, adapter in enumerate(adapters, 1):
-            graph = with_adapter(graph, adapter, number)
+        for number, lora in enumerate(loras, 1):
+            graph = with_lora(graph, lora, number)
         quantization = settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
         backend = NativeBackend(
             checkpoint.name, graph, capacity, quantization, settings.threads, settings.kernels, progress

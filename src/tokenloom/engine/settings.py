@@ -65,7 +65,7 @@ class EngineSettings(BaseModel):
     prefix_cache_tokens: int | None = Field(default=None, ge=0)
     """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
     speculation: bool = True
-    """Guess the next tokens from the prompt and the answer so far. It never changes an answer."""
+    """Draft the next tokens from the prompt and the answer so far. It never changes an answer."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
     """A Jinja template, or a file that holds one, in place of the model's."""
     tool_call_parser: Annotated[
@@ -112,7 +112,7 @@ class EngineSettings(BaseModel):
         return self.served_model_name or self.model
 
     @property
-    def adapters(self) -> dict[str, str]:
+    def loras(self) -> dict[str, str]:
         """Each adapter's path, by its name."""
         pairs = [spec.partition("=")[::2] for spec in self.lora]
         if not all(name and path for name, path in pairs) or len({self.name, *dict(pairs)}) <= len(pairs):

@@ -12,7 +12,7 @@ class Stats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     forced_tokens: int = 0
-    guessed_tokens: int = 0
+    draft_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
     cancellations: int = 0

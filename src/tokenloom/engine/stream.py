@@ -10,7 +10,7 @@ from tokenloom.events import Event
 _MOST_UNREAD = 4096  # events; past this the request is paused until its reader catches up
 
 
-class Stream:
+class EventStream:
     """Read it once, with `for` or `async for`, and close it. Closing it early cancels the work."""
 
     def __init__(self, wake_engine: Callable[[], None]) -> None:

@@ -6,13 +6,13 @@ from tokenloom.models.checkpoint import Tensor
 
 
 @dataclass(frozen=True)
-class Embed:
+class Embedding:
     out: str
     table: Tensor
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """RMS norm: of each head, if the weight is as long as one. `offset` is added to the weight."""
 
     out: str
@@ -23,7 +23,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Project:
+class Linear:
     """Each target buffer gets, or with `accumulate` gains, the source times its matrix."""
 
     targets: dict[str, Tensor]
@@ -38,7 +38,7 @@ class AddBias:
 
 
 @dataclass(frozen=True)
-class Rotate:
+class RoPE:
     """In each head, dimension i and dimension i + len(frequencies) turn by the position times frequency i."""
 
     target: str
@@ -47,7 +47,7 @@ class Rotate:
 
 
 @dataclass(frozen=True)
-class Attend:
+class Attention:
     out: str
     queries: str
     keys: str
@@ -58,7 +58,7 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class Gate:
+class GLU:
     """SiLU, or GELU in its tanh form, of the gate; times up."""
 
     out: str
@@ -80,7 +80,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Mix:
+class MoE:
     """The target gains the outputs of each row's best experts, weighted by the softmax of the router's scores."""
 
     target: str
@@ -92,14 +92,14 @@ class Mix:
 
 
 @dataclass(frozen=True)
-class Adapt:
+class LoRA:
     """In the rows that use this adapter, the target gains the source times `down` times `up`."""
 
     target: str
     source: str
     down: Tensor
     up: Tensor
-    adapter: int
+    lora_id: int
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class KeepWanted:
     buffers: tuple[str, ...]
 
 
-Operation = Embed | Norm | Project | AddBias | Rotate | Attend | Gate | Add | Scale | Mix | Adapt | KeepWanted
+Operation = Embedding | RMSNorm | Linear | AddBias | RoPE | Attention | GLU | Add | Scale | MoE | LoRA | KeepWanted
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def locate(model: str) -> Path:
         return _cached(found[1], found[2]) or _download(found[1], found[2])
 
 
-def locate_adapter(source: str) -> Path:
+def locate_lora(source: str) -> Path:
     if os.path.exists(path := Path(os.path.expanduser(source))):
         return path
     if not _HUB_ID.fullmatch(source):

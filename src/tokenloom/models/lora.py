@@ -9,13 +9,13 @@ from typing import Any
 from tokenloom.events import SetupError
 from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
 from tokenloom.models.folder import read_json, read_safetensors
-from tokenloom.models.graph import Adapt, Graph, Operation, Project
+from tokenloom.models.graph import Graph, Linear, LoRA, Operation
 
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     name: str
     config: dict[str, Any]
     tensors: dict[str, Tensor]
@@ -28,7 +28,7 @@ class Adapter:
         )
 
 
-def read_adapter(name: str, folder: Path) -> Adapter:
+def read_lora(name: str, folder: Path) -> LoraAdapter:
     config = read_json(folder / "adapter_config.json", required=True)
     if config.get("peft_type") != "LORA":
         raise SetupError(f"the adapter {name} is of type {config.get('peft_type')}; only LORA is supported")
@@ -36,32 +36,32 @@ def read_adapter(name: str, folder: Path) -> Adapter:
         if config.get(key):
             raise SetupError(f"the adapter {name} sets {key}, which is not supported")
     tensors = read_safetensors(folder / "adapter_model.safetensors")
-    return Adapter(name, config, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()})
+    return LoraAdapter(name, config, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()})
 
 
-def with_adapter(graph: Graph, adapter: Adapter, number: int) -> Graph:
+def with_lora(graph: Graph, lora: LoraAdapter, number: int) -> Graph:
     operations: list[Operation] = []
-    unused = set(adapter.tensors)
+    unused = set(lora.tensors)
     for operation in graph.operations:
         operations.append(operation)
-        for target, matrix in operation.targets.items() if isinstance(operation, Project) else ():
+        for target, matrix in operation.targets.items() if isinstance(operation, Linear) else ():
             module = matrix.name.removesuffix(".weight")
             names = [f"{module}.lora_{side}.weight" for side in "AB"]
-            if isinstance(operation, Project) and all(name in adapter.tensors for name in names):
+            if isinstance(operation, Linear) and all(name in lora.tensors for name in names):
                 unused -= set(names)
-                down, up = _fitted(adapter, module, matrix, *(adapter.tensors[name] for name in names))
-                operations.append(Adapt(target, operation.source, down, up, number))
-    if unused or not adapter.tensors:
+                down, up = _fitted(lora, module, matrix, *(lora.tensors[name] for name in names))
+                operations.append(LoRA(target, operation.source, down, up, number))
+    if unused or not lora.tensors:
         raise SetupError(
-            f"the adapter {adapter.name} changes {min(unused, default='nothing')}, which cannot be adapted here"
+            f"the adapter {lora.name} changes {min(unused, default='nothing')}, which cannot be adapted here"
         )
     return replace(graph, operations=operations)
 
 
-def _fitted(adapter: Adapter, module: str, matrix: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def _fitted(lora: LoraAdapter, module: str, matrix: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     rank, (outputs, inputs) = down.shape[0], matrix.shape
     is_part = module.endswith(("qkv_proj", "gate_up_proj"))
     rows_fit = up.shape[0] >= matrix.first_row + outputs if is_part else up.shape[0] == outputs
     if down.shape[1:] != (inputs,) or up.shape[1:] != (rank,) or not rows_fit or {down.dtype, up.dtype} - set(FLOATS):
-        raise SetupError(f"the adapter {adapter.name} was not made for this model: {module} does not fit")
-    return down, in_memory(up.name, up.rows(matrix.first_row, outputs).floats() * adapter.scale(module, rank))
+        raise SetupError(f"the adapter {lora.name} was not made for this model: {module} does not fit")
+    return down, in_memory(up.name, up.rows(matrix.first_row, outputs).floats() * lora.scale(module, rank))

@@ -13,13 +13,13 @@ from tokenloom.models.checkpoint import Checkpoint
 Floats = NDArray[np.floating[Any]]
 
 
-class Rope(NamedTuple):
+class RopeParameters(NamedTuple):
     frequencies: tuple[float, ...]
     magnitude: float
     context: int  # as far as these frequencies are meant to reach
 
 
-def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> Rope:
+def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> RopeParameters:
     """`stated` replaces the config's own rope settings."""
     stated = (
         (model.config.get("rope_scaling") or model.config.get("rope_parameters") or {}) if stated is None else stated
@@ -36,7 +36,7 @@ def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> Rope:
     if kind not in _KINDS:
         raise UnsupportedError(f"{model.name}: the config's rope_type={kind!r} is not supported")
     frequencies, magnitude, context = _KINDS[kind](rope, plain, model.count("max_position_embeddings", 2048))
-    return Rope(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
+    return RopeParameters(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
 
 
 def _llama3(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from tokenloom.events import Token
-from tokenloom.text.needles import Needles
+from tokenloom.text.string_matcher import StringMatcher
 
 
 class BanGate:
-    def __init__(self, banned: Needles[bytes]) -> None:
+    def __init__(self, banned: StringMatcher[bytes]) -> None:
         self._banned = banned
         self._held: list[Token] = []
         self.passed = 0  # tokens that have gone through, for good

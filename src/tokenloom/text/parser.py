@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from tokenloom.events import CallPiece, Piece, Reasoning, RequestError, Text
 from tokenloom.options import Tool
-from tokenloom.text.reader import Reader, Reading
+from tokenloom.text.reader import Parsing, Reader
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
 from tokenloom.text.tool_formats.base import ToolFormat
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplyLayout:
     """What an answer may hold. The grammar and the parser are both made from it."""
 
     thinking: Thinking | None = None
@@ -21,8 +21,8 @@ class Layout:
     must_call: bool = False
 
 
-class Parser:
-    def __init__(self, choice: int, layout: Layout) -> None:
+class ReplyParser:
+    def __init__(self, choice: int, layout: ReplyLayout) -> None:
         self.calls = 0
         self._choice = choice
         self._layout = layout
@@ -37,7 +37,7 @@ class Parser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _answer(self) -> Reading[None]:
+    def _answer(self) -> Parsing[None]:
         reader, layout = self._reader, self._layout
         if layout.thinking is not None:
             yield from self._thinking(layout.thinking)
@@ -47,7 +47,7 @@ class Parser:
         while (yield from reader.more()):
             self._text(reader.take(len(reader.text)))
 
-    def _thinking(self, style: Thinking) -> Reading[None]:
+    def _thinking(self, style: Thinking) -> Parsing[None]:
         reader = self._reader
         if not style.opened:
             if not (yield from reader.starts_with([style.opening])):
@@ -57,7 +57,7 @@ class Parser:
         yield from reader.until([style.closing], self._reasoning, trim="\n")
         yield from reader.skip_newlines(MOST_NEWLINES_AFTER)
 
-    def _up_to_a_call(self, shape: ToolFormat) -> Reading[bool]:
+    def _up_to_a_call(self, shape: ToolFormat) -> Parsing[bool]:
         """Passes on any prose, and takes the trigger. False if no call comes."""
         reader = self._reader
         if shape.bare and (yield from reader.starts_with([shape.head(tool.name) for tool in self._layout.tools])):
@@ -68,7 +68,7 @@ class Parser:
             return False
         return (yield from reader.until([shape.trigger], self._text, trim=" \n")) is not None
 
-    def _calls(self, shape: ToolFormat) -> Reading[None]:
+    def _calls(self, shape: ToolFormat) -> Parsing[None]:
         reader, tools = self._reader, {tool.name: tool for tool in self._layout.tools}
         while shape.before_name == "" or (yield from reader.collect(shape.before_name)) is not None:
             name = yield from reader.collect(shape.after_name)
@@ -88,7 +88,7 @@ class Parser:
             if shape.before_name == "" and (yield from reader.collect(shape.trigger)) is None:
                 return
 
-    def _raw_input(self, before: str, after: str) -> Reading[None]:
+    def _raw_input(self, before: str, after: str) -> Parsing[None]:
         yield from self._reader.collect(before)
         while (yield from self._reader.until([after], self._arguments)) and (yield from self._reader.more()):
             self._arguments(after)  # it was part of the input after all

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from tokenloom.text.needles import Needles
+from tokenloom.text.string_matcher import StringMatcher
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 
@@ -19,13 +19,13 @@ class Reader:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
 
-    def more(self) -> Reading[bool]:
+    def more(self) -> Parsing[bool]:
         """Waits for text. False if none is left to come."""
         while not self.text and not self.ended:
             yield
         return bool(self.text)
 
-    def starts_with(self, options: Sequence[str]) -> Reading[bool]:
+    def starts_with(self, options: Sequence[str]) -> Parsing[bool]:
         """Looks ahead, and takes nothing."""
         while not self.text.startswith(tuple(options)):
             if self.ended or not any(option.startswith(self.text) for option in options):
@@ -33,35 +33,35 @@ class Reader:
             yield
         return True
 
-    def skip_newlines(self, most: int) -> Reading[None]:
+    def skip_newlines(self, most: int) -> Parsing[None]:
         while most and (yield from self.starts_with(["\n"])):
             self.take(1)
             most -= 1
 
-    def until(self, markers: Sequence[str], sink: Sink, trim: str = "", certain: bool = False) -> Reading[str | None]:
+    def until(self, markers: Sequence[str], sink: Sink, trim: str = "", certain: bool = False) -> Parsing[str | None]:
         """Gives `sink` the text before a marker, less any `trim` characters at its end.
 
         Returns the marker, which is taken too, or None if the text ends first. If a marker is `certain`
         to come, what may be its first part is then dropped.
         """
-        needles = Needles(markers)
-        while (found := needles.find(self.text)) is None:
+        matcher = StringMatcher(markers)
+        while (found := matcher.find(self.text)) is None:
             if self.ended:
-                sink(self.take(needles.settled(self.text) if certain else len(self.text)))
+                sink(self.take(matcher.settled(self.text) if certain else len(self.text)))
                 self.text = ""
                 return None
-            sink(self.take(len(self.text[: needles.settled(self.text)].rstrip(trim))))
+            sink(self.take(len(self.text[: matcher.settled(self.text)].rstrip(trim))))
             yield
         sink(self.take(found[0]).rstrip(trim))
         return self.take(len(found[1]))
 
-    def collect(self, marker: str) -> Reading[str | None]:
+    def collect(self, marker: str) -> Parsing[str | None]:
         """The text before a marker, or None if the marker never comes."""
         parts: list[str] = []
         found = yield from self.until([marker], parts.append)
         return None if found is None else "".join(parts)
 
-    def json_object(self, sink: Sink) -> Reading[None]:
+    def json_object(self, sink: Sink) -> Parsing[None]:
         """Passes on one object, whose syntax a grammar has already seen to."""
         depth, quoted, escaped = 0, False, False
         while (yield from self.more()):

@@ -4,13 +4,13 @@ import codecs
 from collections import deque
 
 from tokenloom.events import Token
-from tokenloom.text.needles import Needles
+from tokenloom.text.string_matcher import StringMatcher
 
 
 class Detokenizer:
     """Text that may yet become a stop string is held back, and each token is released with its first character."""
 
-    def __init__(self, stops: Needles[str], keep_stop: bool) -> None:
+    def __init__(self, stops: StringMatcher[str], keep_stop: bool) -> None:
         self.stop: str | None = None
         self._stops = stops
         self._keep_stop = keep_stop

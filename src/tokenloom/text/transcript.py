@@ -1,14 +1,14 @@
 """One choice's tokens, turned into events."""
 
 from tokenloom.events import Event, Finish, FinishReason, Token, Usage
-from tokenloom.text.parser import Parser
+from tokenloom.text.parser import ReplyParser
 from tokenloom.text.stops import Detokenizer
 
 
 class Transcript:
     """Each scored token rides on the first event that comes once its text is released."""
 
-    def __init__(self, choice: int, detokenizer: Detokenizer, parser: Parser, scored: bool) -> None:
+    def __init__(self, choice: int, detokenizer: Detokenizer, parser: ReplyParser, scored: bool) -> None:
         self.events: list[Event] = []
         self.count = 0
         self._choice = choice

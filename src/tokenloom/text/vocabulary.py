@@ -73,12 +73,12 @@ class Vocabulary:
         """The tokens that hold one of these texts in full."""
         joined, ends = self._joined
         found = set()
-        for needle in {text.encode() for text in texts}:
-            start = joined.find(needle)
+        for string in {text.encode() for text in texts}:
+            start = joined.find(string)
             while start >= 0:
                 token = bisect_right(ends, start)
                 found.add(token)
-                start = joined.find(needle, ends[token])
+                start = joined.find(string, ends[token])
         return sorted(found - self.control)
 
     @cached_property

@@ -18,7 +18,7 @@ _KINDS = {
 }
 
 
-class Output:
+class OutputItems:
     """One item is open at a time. Every event is a new object, so a later one never changes an earlier."""
 
     def __init__(self, toolbox: Toolbox) -> None:

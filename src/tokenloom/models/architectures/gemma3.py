@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from tokenloom.models.architectures.llama import Steps
 from tokenloom.models.architectures.qwen3 import Qwen3
 from tokenloom.models.checkpoint import Checkpoint, Tensor
-from tokenloom.models.graph import Add, Embed, Norm, Scale
-from tokenloom.models.rope import Rope, read_rope
+from tokenloom.models.graph import Add, Embedding, RMSNorm, Scale
+from tokenloom.models.rope import RopeParameters, read_rope
 
 
 class Gemma3(Qwen3):
@@ -32,23 +32,23 @@ class Gemma3(Qwen3):
         self.scale = model.number("query_pre_attn_scalar", 256) ** -0.5
 
     def embedding(self, table: Tensor) -> Steps:
-        yield from (Embed("stream", table), Scale("stream", self.width**0.5))
+        yield from (Embedding("residual", table), Scale("residual", self.width**0.5))
 
     def layer(self, index: int, name: str) -> Steps:
-        yield self.norm("normed", "stream", f"{name}.input_layernorm")
+        yield self.norm("normed", "residual", f"{name}.input_layernorm")
         yield from self.attention(index, f"{name}.self_attn", "branch")
-        yield from (self.norm("branch", "branch", f"{name}.post_attention_layernorm"), Add("stream", "branch"))
-        yield self.norm("normed", "stream", f"{name}.pre_feedforward_layernorm")
+        yield from (self.norm("branch", "branch", f"{name}.post_attention_layernorm"), Add("residual", "branch"))
+        yield self.norm("normed", "residual", f"{name}.pre_feedforward_layernorm")
         yield from self.feed_forward(index, f"{name}.mlp", "branch")
-        yield from (self.norm("branch", "branch", f"{name}.post_feedforward_layernorm"), Add("stream", "branch"))
+        yield from (self.norm("branch", "branch", f"{name}.post_feedforward_layernorm"), Add("residual", "branch"))
 
-    def norm(self, out: str, source: str, name: str, size: int | None = None) -> Norm:
+    def norm(self, out: str, source: str, name: str, size: int | None = None) -> RMSNorm:
         return replace(super().norm(out, source, name, size), offset=0.0 if self.model.is_gguf else 1.0)
 
     def window(self, index: int) -> int:
         return self.window_if(index, (index + 1) % self.model.count("sliding_window_pattern", 6) != 0)
 
-    def rope(self, index: int) -> Rope | None:
+    def rope(self, index: int) -> RopeParameters | None:
         model, kind = self.model, "sliding_attention" if self.window(index) else "full_attention"
         stated = (model.config.get("rope_parameters") or {}).get(kind) or {}
         if self.window(index):

@@ -5,8 +5,19 @@ from typing import Any, ClassVar
 
 from tokenloom.events import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint, Tensor
-from tokenloom.models.graph import AddBias, Attend, Embed, Gate, Graph, KeepWanted, Norm, Operation, Project, Rotate
-from tokenloom.models.rope import Rope, read_rope
+from tokenloom.models.graph import (
+    GLU,
+    AddBias,
+    Attention,
+    Embedding,
+    Graph,
+    KeepWanted,
+    Linear,
+    Operation,
+    RMSNorm,
+    RoPE,
+)
+from tokenloom.models.rope import RopeParameters, read_rope
 
 Steps = Iterator[Operation]
 
@@ -42,7 +53,7 @@ class Llama:
         operations = list(self.embedding(table))
         for layer in range(self.layers):
             operations += self.layer(layer, f"model.layers.{layer}")
-        operations.append(self.norm("normed", "stream", "model.norm"))
+        operations.append(self.norm("normed", "residual", "model.norm"))
         tied = self.model.config.get("tie_word_embeddings") and "lm_head.weight" not in self.model.tensors
         head = table if tied else self.tensor("lm_head.weight", *table.shape)
         for name in self.model.tensors.keys() - self._used:
@@ -51,29 +62,29 @@ class Llama:
         return Graph(operations, "normed", head, self.layers, self.kv_heads, self.head_size, self.context)
 
     def embedding(self, table: Tensor) -> Steps:
-        yield Embed("stream", table)
+        yield Embedding("residual", table)
 
     def layer(self, index: int, name: str) -> Steps:
-        yield self.norm("normed", "stream", f"{name}.input_layernorm")
-        yield from self.attention(index, f"{name}.self_attn", "stream")
-        yield self.norm("normed", "stream", f"{name}.post_attention_layernorm")
-        yield from self.feed_forward(index, f"{name}.mlp", "stream")
+        yield self.norm("normed", "residual", f"{name}.input_layernorm")
+        yield from self.attention(index, f"{name}.self_attn", "residual")
+        yield self.norm("normed", "residual", f"{name}.post_attention_layernorm")
+        yield from self.feed_forward(index, f"{name}.mlp", "residual")
 
     def attention(self, index: int, name: str, out: str) -> Steps:
         sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         yield from self.queries_keys_values(name, {part: heads * self.head_size for part, heads in sizes.items()})
         if rope := self.rope(index):
             self.context = rope.context
-            yield from (Rotate(part, rope.frequencies, rope.magnitude) for part in "qk")
-        yield Attend("mixed", "q", "k", "v", index, self.scale, self.window(index))
+            yield from (RoPE(part, rope.frequencies, rope.magnitude) for part in "qk")
+        yield Attention("attended", "q", "k", "v", index, self.scale, self.window(index))
         if index == self.layers - 1:
-            yield KeepWanted(("stream", "mixed"))
-        yield from self.project({out: (f"{name}.o_proj", self.width)}, "mixed", self.heads * self.head_size)
+            yield KeepWanted(("residual", "attended"))
+        yield from self.project({out: (f"{name}.o_proj", self.width)}, "attended", self.heads * self.head_size)
 
     def queries_keys_values(self, name: str, sizes: dict[str, int]) -> Steps:
         return self.project({part: (f"{name}.{part}_proj", size) for part, size in sizes.items()}, "normed", self.width)
 
-    def rope(self, index: int) -> Rope | None:
+    def rope(self, index: int) -> RopeParameters | None:
         return read_rope(self.model, self.head_size)
 
     def window(self, index: int) -> int:
@@ -82,19 +93,19 @@ class Llama:
     def feed_forward(self, index: int, name: str, out: str) -> Steps:
         inner = self.model.count("intermediate_size")
         yield from self.gate_and_up(name, inner)
-        yield Gate("gate", "gate", "up", self.gelu)
+        yield GLU("gate", "gate", "up", self.gelu)
         yield from self.project({out: (f"{name}.down_proj", self.width)}, "gate", inner)
 
     def gate_and_up(self, name: str, inner: int) -> Steps:
         return self.project({part: (f"{name}.{part}_proj", inner) for part in ("gate", "up")}, "normed", self.width)
 
-    def norm(self, out: str, source: str, name: str, size: int | None = None) -> Norm:
-        return Norm(out, source, self.tensor(f"{name}.weight", size or self.width), self.epsilon)
+    def norm(self, out: str, source: str, name: str, size: int | None = None) -> RMSNorm:
+        return RMSNorm(out, source, self.tensor(f"{name}.weight", size or self.width), self.epsilon)
 
     def project(self, targets: dict[str, tuple[str, int]], source: str, inputs: int) -> Steps:
-        """Each target has a module's name and its number of outputs. The stream is added to, not replaced."""
+        """Each target has a module's name and its number of outputs. The residual is added to, not replaced."""
         matrices = {out: self.tensor(f"{name}.weight", size, inputs) for out, (name, size) in targets.items()}
-        yield Project(matrices, source, accumulate="stream" in targets)
+        yield Linear(matrices, source, accumulate="residual" in targets)
         for out, (name, size) in targets.items():
             if f"{name}.bias" in self.model.tensors:
                 yield AddBias(out, self.tensor(f"{name}.bias", size))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from tokenloom.models.architectures.llama import Steps
 from tokenloom.models.architectures.mistral import Mistral
-from tokenloom.models.graph import Project
+from tokenloom.models.graph import Linear
 
 
 class Phi3(Mistral):
@@ -17,9 +17,9 @@ class Phi3(Mistral):
     def gate_and_up(self, name: str, inner: int) -> Steps:
         yield self._split(f"{name}.gate_up_proj", {"gate": inner, "up": inner})
 
-    def _split(self, name: str, sizes: dict[str, int]) -> Project:
+    def _split(self, name: str, sizes: dict[str, int]) -> Linear:
         joined, targets, start = self.tensor(f"{name}.weight", sum(sizes.values()), self.width), {}, 0
         for part, size in sizes.items():
             targets[part] = joined.rows(start, size)
             start += size
-        return Project(targets, "normed")
+        return Linear(targets, "normed")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from tokenloom.models.architectures.llama import Steps
 from tokenloom.models.architectures.qwen3 import Qwen3
 from tokenloom.models.checkpoint import Tensor
-from tokenloom.models.graph import Mix
+from tokenloom.models.graph import MoE
 
 
 class Qwen3Moe(Qwen3):
@@ -20,7 +20,7 @@ class Qwen3Moe(Qwen3):
         count = model.count("num_local_experts" if "num_local_experts" in model.config else "num_experts")
         router = self.tensor(f"{name}.gate.weight", count, self.width)
         experts = [self._expert(f"{name}.experts", expert, count) for expert in range(count)]
-        yield Mix(
+        yield MoE(
             out, "normed", router, experts, model.count("num_experts_per_tok"), bool(model.config.get("norm_topk_prob"))
         )
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tokenloom.models.architectures.llama import Llama
-from tokenloom.models.rope import Rope
+from tokenloom.models.rope import RopeParameters
 
 
 class SmolLM3(Llama):
     defaults: ClassVar[Mapping[str, Any]] = {"rope_theta": 2e6, "tie_word_embeddings": True}
 
-    def rope(self, index: int) -> Rope | None:
+    def rope(self, index: int) -> RopeParameters | None:
         rotates = self.listed("no_rope_layers", index)  # despite its name, 1 means that the layer has them
         if rotates is None:
             rotates = (index + 1) % self.model.count("no_rope_layer_interval", 4)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenloom.options import Tool
-from tokenloom.text.reader import Reader, Reading, Sink
+from tokenloom.text.reader import Parsing, Reader, Sink
 
 
-def _read_json(reader: Reader, tool: Tool, sink: Sink) -> Reading[None]:
+def _read_json(reader: Reader, tool: Tool, sink: Sink) -> Parsing[None]:
     return reader.json_object(sink)
 
 
@@ -38,7 +38,7 @@ class ToolFormat:
     id_field: bool = False  # or after the arguments, as a JSON field
     short_ids: bool = False  # the template insists on ids of nine letters and digits
     syntax: Literal["json", "xml"] = "json"
-    read_arguments: Callable[[Reader, Tool, Sink], Reading[None]] = _read_json
+    read_arguments: Callable[[Reader, Tool, Sink], Parsing[None]] = _read_json
     write_arguments: Callable[[Any], str] = _write_json
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.options import Tool
-from tokenloom.text.reader import Reader, Reading, Sink
+from tokenloom.text.reader import Parsing, Reader, Sink
 from tokenloom.text.tool_formats.base import ToolFormat
 
 BEFORE_KEY, AFTER_KEY, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>\n"
@@ -85,7 +85,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _read(reader: Reader, tool: Tool, sink: Sink) -> Reading[None]:
+def _read(reader: Reader, tool: Tool, sink: Sink) -> Parsing[None]:
     opening = "{"
     while (found := (yield from reader.until([BEFORE_KEY, _END], len))) == BEFORE_KEY:
         if (key := (yield from reader.collect(AFTER_KEY))) is None:

@@ -22,7 +22,7 @@ class _Entry:
     users: int = 0
 
 
-class Catalog:
+class ModelRegistry:
     """Apart from `preload`, it is used on one event loop. Only listed names reach the disk or the network."""
 
     def __init__(self, listed: Sequence[EngineSettings], most_loaded: int) -> None:
@@ -30,7 +30,7 @@ class Catalog:
         self._most_loaded = most_loaded
         self._entries: dict[str, _Entry] = {}
         for entry in map(_Entry, listed):
-            for name in (entry.settings.name, *entry.settings.adapters):
+            for name in (entry.settings.name, *entry.settings.loras):
                 if self._entries.setdefault(name, entry) is not entry:
                     raise SetupError(f"two models or adapters are named {name}")
         self._resident: dict[_Entry, None] = {}  # loaded or loading, the longest unused first

@@ -1,13 +1,13 @@
-"""Learns what a row costs on this machine, and from that how large a step may be and when a guess pays."""
+"""Learns what a row costs on this machine, and from that how large a step may be and when a draft pays."""
 
 _STEP_SECONDS = 0.25  # the longest that a stream or a cancellation should wait for a step
 _MOST_ROWS = 2048
 _FULL_STEP = 16  # from this many rows on, a step is bound by arithmetic rather than by reading the weights
-_HEAD_SURCHARGE = 1.3  # a guess needs its logits, which a prompt's row does not
+_HEAD_SURCHARGE = 1.3  # a draft needs its logits, which a prompt's row does not
 _SMOOTHING = 0.3
 
 
-class Pace:
+class StepCostModel:
     def __init__(self, fewest_rows: int = 16) -> None:
         self._fewest_rows = fewest_rows
         self._row_seconds = _STEP_SECONDS / 32
@@ -18,8 +18,8 @@ class Pace:
     def budget(self) -> int:
         return max(self._fewest_rows, min(int(_STEP_SECONDS / self._row_seconds), _MOST_ROWS))
 
-    def worthwhile(self, rows: int) -> float:
-        """The chance of success above which a guess saves more time than it costs, beside so many certain rows."""
+    def min_accept_prob(self, rows: int) -> float:
+        """The chance of success above which a draft saves more time than it costs, beside so many certain rows."""
         if self._least_seconds is None:
             return 0.5
         busy = rows * self._row_seconds * _HEAD_SURCHARGE

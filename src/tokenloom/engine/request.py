@@ -9,7 +9,7 @@ from tokenloom.decoding.processors import Processors
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.events import Token
 from tokenloom.options import Options
-from tokenloom.text.parser import Layout
+from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
 
 # The options that a backend's own sampling honours, and those that have nothing to do with logits.
@@ -33,21 +33,21 @@ _PLAIN = {
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     options: Options
     tokenizer: Tokenizer
     rules: TokenRules
-    layout: Layout
+    layout: ReplyLayout
     constraints: Constraints
     make_processors: Callable[[int], Processors]  # for a prompt of this length
     prediction: list[int]
     owner: Hashable
-    adapter: int
-    guessing: bool
+    lora_id: int
+    speculation: bool
 
     @property
     def scope(self) -> Hashable:
-        return self.owner, self.adapter, self.options.cache_salt
+        return self.owner, self.lora_id, self.options.cache_salt
 
     @cached_property
     def is_plain(self) -> bool:
@@ -67,11 +67,11 @@ class Job:
 
 
 @dataclass
-class JobPrompt:
+class EncodedPrompt:
     """One prompt. Its first choice scores it, if that is wanted, while the others wait."""
 
     tokens: list[int]
-    room: int  # for each answer
+    remaining_tokens: int  # for each answer
     text: str = ""  # if it is to be echoed
     offsets: list[int] = field(default_factory=list)  # if it is to be scored
     scores: list[Token] = field(default_factory=list)

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from tokenloom import _kernels
 
-Row = NDArray[np.float32]
+Logits = NDArray[np.float32]
 Mask = NDArray[np.uint32]  # bit i of word w, from the lowest, is set if token 32w + i is allowed
 Ids = NDArray[np.int64]
 
-KERNELS = _kernels.Logits.on(_kernels.instruction_sets()[0])
+KERNELS = _kernels.LogitKernels.on(_kernels.instruction_sets()[0])
 
 
 def mask_of(tokens: Sequence[int], vocab_size: int) -> Mask:
@@ -20,7 +20,7 @@ def mask_of(tokens: Sequence[int], vocab_size: int) -> Mask:
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
-def softmax(logits: Row) -> Row:
+def softmax(logits: Logits) -> Logits:
     weights = np.empty_like(logits)
     total = KERNELS.exp_sum(logits, KERNELS.highest(logits), weights)
     weights *= 1 / total

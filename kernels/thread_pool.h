@@ -13,12 +13,12 @@ namespace tokenloom {
 // Each thread starts on its own run of consecutive tasks, so its reads stay sequential, and then takes tasks
 // from the far end of the others' runs. A loop ends when its tasks are done, not when every thread has
 // turned up, so a thread that the system has put aside delays nobody unless it is inside a task.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
 
   int size() const { return static_cast<int>(runs_.size()); }
 

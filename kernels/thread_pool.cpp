@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <chrono>
 #include <stdexcept>
@@ -39,7 +39,7 @@ size_t checked_size(int threads) {
 
 }  // namespace
 
-Pool::Pool(int threads) : runs_(checked_size(threads)) {
+ThreadPool::ThreadPool(int threads) : runs_(checked_size(threads)) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
@@ -48,9 +48,9 @@ Pool::Pool(int threads) : runs_(checked_size(threads)) {
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   {
     std::lock_guard lock(sleep_);
     stopping_ = true;
@@ -60,7 +60,7 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int count, Call call, const void* context) {
+void ThreadPool::run(int count, Call call, const void* context) {
   std::lock_guard caller(caller_);
   call_ = call;
   context_ = context;
@@ -85,7 +85,7 @@ void Pool::run(int count, Call call, const void* context) {
 
 // `call_` is read only after a task is claimed. The loop cannot end before that task is counted, so even a
 // thread that woke for an earlier loop runs the right body.
-void Pool::drain(int thread) {
+void ThreadPool::drain(int thread) {
   int done = 0;
   for (int step = 0; step < size(); ++step) {
     auto& bounds = runs_[static_cast<size_t>((thread + step) % size())].bounds;
@@ -102,7 +102,7 @@ void Pool::drain(int thread) {
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_acq_rel);
 }
 
-void Pool::work(int thread) {
+void ThreadPool::work(int thread) {
   uint64_t seen = 0;
   const auto called = [&] { return epoch_ != seen; };
   while (true) {

@@ -1,19 +1,19 @@
-"""Guesses at the next tokens, from where the latest ones came before: in a prediction, the prompt or the answer."""
+"""Drafts of the next tokens, from where the latest ones came before: in a prediction, the prompt or the answer."""
 
 from collections.abc import Sequence
 
 _LONGEST_MATCH = 12
-_MOST_GUESSES = 32
+_MOST_DRAFT_TOKENS = 32
 _SEPARATOR = chr(0x10FFFF)
-# How often a guess is right, before this answer has shown better. Index 0 is for going on past a changed
+# How often a draft is right, before this answer has shown better. Index 0 is for going on past a changed
 # token; the others are by the length of the match.
 _PRIOR = (0.4, 0.12, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.92)
 _LEARNING_RATE = 0.1
 _RUN_WORTH_RESUMING = 4
 
 
-class Drafter:
-    """It learns from every drawn token whether it would have been right, so not guessing costs no knowledge."""
+class NgramProposer:
+    """It learns from every drawn token whether it would have been right, so not drafting costs no knowledge."""
 
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
         self._prediction_length = len(prediction)
@@ -25,16 +25,16 @@ class Drafter:
         self._left_at = 0  # where the last long run broke off
         self._unchecked: list[int] = []
         self._from_prediction = False
-        self.predicted = self.predicted_rightly = 0  # guesses that came from the prediction
+        self.predicted = self.predicted_rightly = 0  # drafts that came from the prediction
 
-    def submit(self, guesses: list[int]) -> None:
-        """Notes the guesses that a step is going to check."""
-        self._unchecked = guesses[::-1]
+    def submit(self, draft_tokens: list[int]) -> None:
+        """Notes the drafts that a step is going to check."""
+        self._unchecked = draft_tokens[::-1]
         self._from_prediction = 0 <= self._next < self._prediction_length
-        self.predicted += len(guesses) * self._from_prediction
+        self.predicted += len(draft_tokens) * self._from_prediction
 
     def observe(self, token: int, drawn: bool) -> bool:
-        """Takes the answer's next token. Returns whether it was a submitted guess."""
+        """Takes the answer's next token. Returns whether it was a submitted draft."""
         accepted = bool(self._unchecked) and self._unchecked.pop() == token
         if not accepted:
             self._unchecked = []
@@ -62,12 +62,12 @@ class Drafter:
         if was_in_a_run and self._match < 3 and abs(self._next - self._left_at) > _RUN_WORTH_RESUMING:
             self._next, self._match = self._left_at + 1, 0
 
-    def guess(self, worthwhile: float) -> list[int]:
+    def propose(self, min_accept_prob: float) -> list[int]:
         """As many tokens as each have at least this chance of being used."""
         if self._next < 0:
             return []
         chance, match, count = 1.0, self._match, 0
-        while count < _MOST_GUESSES and (chance := chance * self._odds[match]) >= worthwhile:
+        while count < _MOST_DRAFT_TOKENS and (chance := chance * self._odds[match]) >= min_accept_prob:
             match, count = min((match or 2) + 1, _LONGEST_MATCH), count + 1
         return list(map(ord, self._text[self._next : self._next + count].partition(_SEPARATOR)[0]))
 

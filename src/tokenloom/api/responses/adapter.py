@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from tokenloom.api.errors import HttpError
 from tokenloom.api.openai import BOOKKEEPING
-from tokenloom.api.responses.output import Output
+from tokenloom.api.responses.output import OutputItems
 from tokenloom.api.responses.reading import Toolbox, add_items
 from tokenloom.api.responses.store import ResponseStore
 from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
-from tokenloom.engine.intake import Conversation
+from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
 from tokenloom.events import Event, Finish, Prompt, RequestError
 from tokenloom.options import Body, read_options
@@ -19,7 +19,7 @@ from tokenloom.options.reading import Found
 from tokenloom.text.messages import Message
 
 
-class ResponseExchange(NamedEvents):
+class ResponsesAdapter(NamedEvents):
     def __init__(self, store: ResponseStore, body: Body, model: Model, owner: str) -> None:
         body.accept((*BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls"))
         for name in ("background", "conversation", "prompt"):
@@ -45,7 +45,7 @@ class ResponseExchange(NamedEvents):
             toolbox.add(item)
         self.options = read_options(body, model.defaults, self._given(body, toolbox))
         refuse_unanswerable(self.options, "n", "prompt_logprobs")
-        self._output = Output(toolbox)
+        self._output = OutputItems(toolbox)
         self._numbers = itertools.count()
         self._response = (
             {"id": store.new_id()}

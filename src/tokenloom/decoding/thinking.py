@@ -5,7 +5,7 @@ import codecs
 from tokenloom.text.reasoning import Thinking
 
 
-class Thought:
+class ThinkingState:
     def __init__(self, style: Thinking | None, budget: int | None) -> None:
         self.tokens = 0  # of thinking, its closing marker included
         self._style = style

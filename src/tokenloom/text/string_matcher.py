@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import AnyStr, Generic
 
 
-class Needles(Generic[AnyStr]):
-    def __init__(self, needles: Iterable[AnyStr]) -> None:
-        self._sorted: list[AnyStr] = sorted(set(needles))
+class StringMatcher(Generic[AnyStr]):
+    def __init__(self, strings: Iterable[AnyStr]) -> None:
+        self._sorted: list[AnyStr] = sorted(set(strings))
         self._longest = max(map(len, self._sorted), default=0)
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
 
     def find(self, text: AnyStr, ending_after: int = 0) -> tuple[int, AnyStr] | None:
-        """The earliest match that ends past `ending_after`: its place, and the shortest needle there."""
-        places = ((text.find(needle, max(ending_after - len(needle) + 1, 0)), needle) for needle in self._sorted)
+        """The earliest match that ends past `ending_after`: its place, and the shortest string there."""
+        places = ((text.find(string, max(ending_after - len(string) + 1, 0)), string) for string in self._sorted)
         return min((found for found in places if found[0] >= 0), default=None)
 
     def settled(self, text: AnyStr) -> int:
@@ -23,6 +23,6 @@ class Needles(Generic[AnyStr]):
         for start in range(max(len(text) - self._longest + 1, 0), len(text)):
             tail = text[start:]
             place = bisect_left(self._sorted, tail)
-            if any(needle.startswith(tail) and needle != tail for needle in self._sorted[place : place + 2]):
+            if any(string.startswith(tail) and string != tail for string in self._sorted[place : place + 2]):
                 return start
         return len(text)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.decoding.compiler import GrammarCompiler
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import OutputFormat
 from tokenloom.text.parser import ReplyLayout

@@ -12,7 +12,7 @@ from tokenloom.backends.torch import TorchBackend
 from tokenloom.engine.input_processor import InputProcessor, RawPrompt
 from tokenloom.engine.model import start_engine
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import UnsupportedError
+from tokenloom.errors import UnsupportedError
 from tokenloom.options import Options
 from tokenloom.text.tokenizer import Tokenizer
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from support.fake import CONTEXT, outcome, rig
 from tokenloom.engine.input_processor import RawPrompt
-from tokenloom.events import EngineError, Finish, OverloadedError
+from tokenloom.errors import EngineError, OverloadedError
+from tokenloom.events import Finish
 from tokenloom.options import Options, OutputFormat
 
 STEMS = [[], [1, 2, 3] * 3, [1, 2, 3] * 12, [4, 4, 1, 2] * 5]

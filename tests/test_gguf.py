@@ -16,7 +16,7 @@ from support.gguf_files import write_gguf
 from support.server import serving
 from tokenloom.backends.protocol import Capacity
 from tokenloom.cli import main
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
 from tokenloom.text.tokenizer import Tokenizer

@@ -12,7 +12,7 @@ from support import models
 from support.client import TEXT, force, together
 from support.gguf_files import write_gguf
 from support.server import serving
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models.architectures import describe
 from tokenloom.models.lora import read_lora, with_lora
 

@@ -15,7 +15,7 @@ from support.grammars import accepts, text_of, wander
 from tokenloom.decoding.closing import Closer, literals_in
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import OutputFormat
 from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import Thinking

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import models
-from tokenloom.events import RequestError, Token
+from tokenloom.errors import RequestError
+from tokenloom.events import Token
 from tokenloom.models.locate import locate
 from tokenloom.options import Options, Tool
 from tokenloom.text.chat import Chat

@@ -1,38 +1,9 @@
-"""What a generation emits, and the errors that a caller can get."""
+"""What a generation emits. Every route, streamed or not, is built from these events."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-class TokenloomError(Exception):
-    """An error whose message is meant for the user, and needs no traceback."""
-
-
-class SetupError(TokenloomError):
-    """A model, a file or a setting cannot be used."""
-
-
-class UnsupportedError(SetupError):
-    """This backend cannot run the model, though another may."""
-
-
-class RequestError(TokenloomError):
-    """The request is at fault. `param` names the field."""
-
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.code = code
-
-
-class EngineError(TokenloomError):
-    """The server is at fault."""
-
-
-class OverloadedError(TokenloomError):
-    """The server is too busy; the same request may work later."""
 
 
 class Candidate(NamedTuple):
@@ -81,6 +52,8 @@ class Prompt:
 
 @dataclass(slots=True)
 class Text:
+    """A piece of the answer. `tokens` is empty unless logprobs were asked for."""
+
     choice: int
     text: str
     tokens: tuple[Token, ...] = ()
@@ -88,6 +61,8 @@ class Text:
 
 @dataclass(slots=True)
 class Reasoning:
+    """A piece of the thinking that comes before the answer."""
+
     choice: int
     text: str
     tokens: tuple[Token, ...] = ()

@@ -13,7 +13,8 @@ from tokenloom.engine.input_processor import Conversation, RawPrompt
 from tokenloom.engine.model import load_model
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.engine.stream import EventStream
-from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, SetupError, Token, Usage
+from tokenloom.errors import RequestError, SetupError
+from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
 from tokenloom.options import Body, read_options
 from tokenloom.progress import progress_bar
 from tokenloom.text.messages import read_messages

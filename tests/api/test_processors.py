@@ -4,7 +4,7 @@ import pytest
 
 from support.client import CAT, CHAT, DOG, EOS, FLAG, GREEN, TEXT, force, json_format, together, valid
 from tokenloom.decoding.processors import ProcessorKind, load_processors
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 
 def using(name, **args):

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenloom.api.bodies import json_response
 from tokenloom.api.errors import HttpError, error_body
 from tokenloom.api.settings import ServerSettings
-from tokenloom.events import SetupError
-from tokenloom.models.folder import read_text
+from tokenloom.errors import SetupError
+from tokenloom.files import read_text
 
 HEALTH_PATHS = ("/health", "/v1/health")
 

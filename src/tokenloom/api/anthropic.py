@@ -9,7 +9,8 @@ from tokenloom.api.errors import HttpError, anthropic_error
 from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
 from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
-from tokenloom.events import CallPiece, Event, Finish, Piece, Prompt, Reasoning, RequestError
+from tokenloom.errors import RequestError
+from tokenloom.events import CallPiece, Event, Finish, Piece, Prompt, Reasoning
 from tokenloom.options import Body, Tool, ToolChoice, read_options
 from tokenloom.options.formats import each_format, only_format, typed_format
 from tokenloom.options.reading import Found

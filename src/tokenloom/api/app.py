@@ -33,7 +33,7 @@ from tokenloom.api.service import Service
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Json
 from tokenloom.engine.registry import ModelRegistry
-from tokenloom.events import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.options import Body
 
 _PLAYGROUND = Path(__file__).parent / "playground"

@@ -7,7 +7,8 @@ from tokenloom.api.openai import ChoicesAdapter, logprob_entries, prompt_logprob
 from tokenloom.api.wire import Json
 from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
-from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, RequestError, Text
+from tokenloom.errors import RequestError
+from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Text
 from tokenloom.options import Body, read_options
 from tokenloom.text.messages import read_messages
 

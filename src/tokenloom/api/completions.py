@@ -7,7 +7,8 @@ from tokenloom.api.openai import ChoicesAdapter, prompt_logprobs, token_text
 from tokenloom.api.wire import Json
 from tokenloom.engine.input_processor import RawPrompt
 from tokenloom.engine.model import Model
-from tokenloom.events import Event, Finish, Prompt, RequestError, Text, Token
+from tokenloom.errors import RequestError
+from tokenloom.events import Event, Finish, Prompt, Text, Token
 from tokenloom.options import Body, Options, read_options
 from tokenloom.text.infill import fill_in_the_middle
 

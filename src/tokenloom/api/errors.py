@@ -7,7 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tokenloom.events import OverloadedError, RequestError, TokenloomError
+from tokenloom.errors import OverloadedError, RequestError, TokenloomError
 
 log = logging.getLogger(__name__)
 

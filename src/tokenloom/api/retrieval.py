@@ -14,7 +14,7 @@ from tokenloom.api.errors import HttpError
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Json
 from tokenloom.backends.encoders import Encoder
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Body
 
 _MOST_TEXTS, _LONGEST_TEXT, _AT_ONCE = 2048, 1 << 18, 16

@@ -13,7 +13,7 @@ from tokenloom.api.metrics import Metrics
 from tokenloom.api.settings import ServerSettings
 from tokenloom.engine.model import Model
 from tokenloom.engine.registry import ModelRegistry
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Body
 
 _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would take

@@ -8,7 +8,7 @@ from tokenloom.api.wire import Json
 from tokenloom.decoding.rules import check_tokens
 from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Body, read_options
 from tokenloom.text.messages import read_messages
 

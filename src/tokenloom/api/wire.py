@@ -7,7 +7,8 @@ from typing import Any
 from tokenloom.api.bodies import dump
 from tokenloom.api.errors import HttpError, openai_error
 from tokenloom.engine.input_processor import Conversation, RawPrompt
-from tokenloom.events import Event, RequestError
+from tokenloom.errors import RequestError
+from tokenloom.events import Event
 from tokenloom.options import Options
 
 Json = dict[str, Any]

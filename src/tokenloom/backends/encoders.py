@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.backends.extras import require_extra
-from tokenloom.events import RequestError, SetupError
+from tokenloom.errors import RequestError, SetupError
 
 
 class Encoder:

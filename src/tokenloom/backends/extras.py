@@ -3,7 +3,7 @@
 import re
 from importlib import metadata
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 # For each extra, its libraries: the lowest version, and the first that is too new. pyproject.toml says the same.
 SUPPORTED = {

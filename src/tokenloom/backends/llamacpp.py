@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tokenloom.backends import machine
 from tokenloom.backends.protocol import Capacity, Span, Traits
-from tokenloom.events import EngineError, SetupError
+from tokenloom.errors import EngineError, SetupError
 from tokenloom.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

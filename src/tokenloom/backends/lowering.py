@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import assert_never
 
 from tokenloom._kernels import Cpu, Format, Matrix, Program
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models import graph as ops
 from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
 

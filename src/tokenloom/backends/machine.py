@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _RESERVE = 256 << 20  # for activations, the tokenizer and requests

@@ -9,7 +9,7 @@ from tokenloom import _kernels
 from tokenloom.backends import machine
 from tokenloom.backends.lowering import Lowering, Weights
 from tokenloom.backends.protocol import Capacity, Span, Traits
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models.graph import Graph
 
 

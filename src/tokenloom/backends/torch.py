@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenloom.backends import machine
 from tokenloom.backends.protocol import Capacity, SamplingParams, Span, Traits
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
-from tokenloom.events import SetupError, UnsupportedError
+from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
 
 _ATTENTION = "tokenloom_paged"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends.protocol import Span
-from tokenloom.events import UnsupportedError
+from tokenloom.errors import UnsupportedError
 
 PAGE_TOKENS = 32
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 
 @dataclass(frozen=True)

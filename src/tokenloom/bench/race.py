@@ -11,7 +11,7 @@ from statistics import median
 
 from tokenloom.bench.client import Reply, Server
 from tokenloom.bench.workloads import TICKET, WORKLOADS, Round
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from tokenloom.events import TokenloomError
+from tokenloom.errors import TokenloomError
 
 # Each has a module of its name, imported only when it is used.
 _COMMANDS = {

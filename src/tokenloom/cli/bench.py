@@ -14,7 +14,7 @@ from tokenloom.bench import report
 from tokenloom.bench.client import Server
 from tokenloom.bench.race import race
 from tokenloom.bench.workloads import WORKLOADS
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenloom.cli.flags import SettingSources
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.llm import LLM
 from tokenloom.logs import set_up_logging
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from tokenloom.engine.settings import Also, EngineSettings, Secret
-from tokenloom.events import SetupError
-from tokenloom.models.folder import read_text
+from tokenloom.errors import SetupError
+from tokenloom.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tokenloom.api.settings import ServerSettings
 from tokenloom.cli.flags import SettingSources
 from tokenloom.engine.registry import ModelRegistry
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.logs import set_up_logging
 from tokenloom.progress import progress_bar
 

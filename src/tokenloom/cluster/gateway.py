@@ -21,7 +21,7 @@ from tokenloom.api.errors import HttpError, classify, error_body
 from tokenloom.api.generation import until_hang_up
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cluster.routing import ReplicaRouter, fingerprints, holder_of
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 
 log = logging.getLogger(__name__)
 

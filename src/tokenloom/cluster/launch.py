@@ -13,7 +13,7 @@ from tokenloom.backends.machine import physical_cores
 from tokenloom.cluster.gateway import Gateway
 from tokenloom.cluster.replica import Replica
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tokenloom.api.settings import ServerSettings
 from tokenloom.cluster.routing import id_tag
 from tokenloom.engine.registry import ModelRegistry
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import EngineError
+from tokenloom.errors import EngineError
 from tokenloom.logs import set_up_logging
 
 

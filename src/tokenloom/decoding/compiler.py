@@ -14,7 +14,7 @@ from tokenloom.decoding.grammar import Grammar
 from tokenloom.decoding.schema import rewrite
 from tokenloom.decoding.stack import with_stack_for
 from tokenloom.decoding.tool_grammar import ANY_TEXT, RAW_INPUT, ToolGrammar, literal
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import OutputFormat
 from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from tokenloom.decoding.logits import Mask
 from tokenloom.decoding.schema.keywords import cause
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 
 
 class Grammar:

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from tokenloom.decoding.logits import Ids, Logits
-from tokenloom.events import EngineError, RequestError, SetupError
+from tokenloom.errors import EngineError, RequestError, SetupError
 from tokenloom.options import ProcessorCall
 
 ENTRY_POINT_GROUP = "tokenloom.logits_processors"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenloom.decoding.logits import Ids, mask_of
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Options
 from tokenloom.text.string_matcher import StringMatcher
 from tokenloom.text.tokenizer import Tokenizer

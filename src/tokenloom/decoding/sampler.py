@@ -12,7 +12,7 @@ from tokenloom import _kernels
 from tokenloom.decoding import penalties, truncation
 from tokenloom.decoding.logits import KERNELS, Ids, Logits, Mask, softmax
 from tokenloom.decoding.rules import TokenRules
-from tokenloom.events import EngineError
+from tokenloom.errors import EngineError
 from tokenloom.options import Options
 
 _GREEDY_BELOW = 1e-5

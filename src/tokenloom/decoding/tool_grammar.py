@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.decoding.schema import Rewritten, rewrite
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Tool
 from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tool_formats import qwen3_coder as xml

@@ -14,7 +14,8 @@ from tokenloom.engine.choice import Choice
 from tokenloom.engine.request import EncodedPrompt, Request
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.engine.stats import Stats
-from tokenloom.events import RequestError, Token
+from tokenloom.errors import RequestError
+from tokenloom.events import Token
 from tokenloom.options import Options
 from tokenloom.text.chat import Chat, Rendered
 from tokenloom.text.messages import Message

@@ -13,7 +13,7 @@ from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.step import Step
 from tokenloom.engine.stream import EventStream
-from tokenloom.events import EngineError, OverloadedError, TokenloomError
+from tokenloom.errors import EngineError, OverloadedError, TokenloomError
 
 log = logging.getLogger(__name__)
 

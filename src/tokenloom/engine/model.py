@@ -18,9 +18,9 @@ from tokenloom.engine.pages import PagePool
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.selection import open_backend
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import RequestError, SetupError
+from tokenloom.errors import RequestError, SetupError
+from tokenloom.files import read_text
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.folder import read_text
 from tokenloom.models.locate import locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
 from tokenloom.options import Body, Options, read_options

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tokenloom.engine.model import Model, load_model
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from tokenloom.backends.machine import may_have_gpu
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.engine.settings import EngineSettings
-from tokenloom.events import SetupError, UnsupportedError
+from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import describe
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 
 class Also:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.events import SetupError, UnsupportedError
+from tokenloom.errors import SetupError, UnsupportedError
 
 FLOATS = ("F32", "F16", "BF16")
 _NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' other types, by how their names begin

@@ -6,36 +6,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
+from tokenloom.files import read_json, read_text
 from tokenloom.models.checkpoint import Checkpoint, Tensor, mapped
 
 _INSTEAD = "use the original safetensors model, or a GGUF file of it"
-
-
-def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or, with a byte-order mark, UTF-16; any line ending."""
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text") from None
-    if "\0" in text:
-        raise SetupError(f"{path} is not UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_json(path: Path, required: bool = False) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return value
 
 
 def is_complete(folder: Path) -> bool:

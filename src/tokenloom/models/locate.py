@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.folder import is_complete, read_folder
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
+from tokenloom.files import read_json
 from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
-from tokenloom.models.folder import read_json, read_safetensors
+from tokenloom.models.folder import read_safetensors
 from tokenloom.models.graph import Graph, Linear, LoRA, Operation
 
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")

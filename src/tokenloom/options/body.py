@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options.body import Body, expect
 from tokenloom.options.declared import OutputFormat
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options.body import Body, expect
 from tokenloom.options.declared import Options, ProcessorCall, Spellings
 from tokenloom.options.formats import read_format

@@ -2,7 +2,7 @@
 
 import re
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options.body import Body
 from tokenloom.options.declared import Tool, ToolChoice
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Options, Tool
 from tokenloom.text import reasoning, tool_formats
 from tokenloom.text.messages import Message, tool_call

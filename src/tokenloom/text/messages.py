@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Body
 
 # role and content (a string); perhaps name, reasoning_content, tool_calls and tool_call_id

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenloom.events import CallPiece, Piece, Reasoning, RequestError, Text
+from tokenloom.errors import RequestError
+from tokenloom.events import CallPiece, Piece, Reasoning, Text
 from tokenloom.options import Tool
 from tokenloom.text.reader import Parsing, Reader
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking

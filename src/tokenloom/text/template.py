@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 
 _LARGEST_PRODUCT = 1 << 24
 _deadline: ContextVar[float] = ContextVar("deadline")

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.text.vocabulary import Vocabulary, settings_of
 
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)

@@ -12,7 +12,8 @@ from tokenloom.api.responses.store import ResponseStore
 from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
 from tokenloom.engine.input_processor import Conversation
 from tokenloom.engine.model import Model
-from tokenloom.events import Event, Finish, Prompt, RequestError
+from tokenloom.errors import RequestError
+from tokenloom.events import Event, Finish, Prompt
 from tokenloom.options import Body, read_options
 from tokenloom.options.formats import each_format, only_format, typed_format
 from tokenloom.options.reading import Found

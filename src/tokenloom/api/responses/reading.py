@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from tokenloom.api.wire import Json
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 from tokenloom.options import Body, OutputFormat, Tool
 from tokenloom.options.tools import check_name, read_tool
 from tokenloom.text.messages import Message, read_content, read_role, tool_call

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from tokenloom.decoding.schema import keywords
 from tokenloom.decoding.schema.disjoint import Prover
 from tokenloom.decoding.schema.document import Document, Node, modern, pointer
-from tokenloom.events import RequestError
+from tokenloom.errors import RequestError
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_DEFINITIONS = 2000

@@ -1,6 +1,6 @@
 """The architectures that the native backend runs, by their `model_type`."""
 
-from tokenloom.events import UnsupportedError
+from tokenloom.errors import UnsupportedError
 from tokenloom.models.architectures.gemma3 import Gemma3
 from tokenloom.models.architectures.llama import Llama
 from tokenloom.models.architectures.mistral import Mistral

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from tokenloom.events import SetupError, UnsupportedError
+from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint, Tensor
 from tokenloom.models.graph import (
     GLU,

@@ -12,7 +12,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tokenloom.events import SetupError
+from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Tensor, mapped
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)

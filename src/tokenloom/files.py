@@ -1,0 +1,34 @@
+"""Reading the text files that people write: settings, keys, templates and a model's configs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenloom.errors import SetupError
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or, with a byte-order mark, UTF-16; any line ending."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text") from None
+    if "\0" in text:
+        raise SetupError(f"{path} is not UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    """The JSON object in a file. A missing file is an empty object, unless it is `required`."""
+    if not required and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return value

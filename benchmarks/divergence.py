@@ -9,7 +9,7 @@ import transformers
 from tokenloom import _kernels
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
-from tokenloom.models.architectures import describe
+from tokenloom.models.architectures import build_graph
 from tokenloom.models.locate import locate, open_checkpoint
 
 
@@ -33,7 +33,9 @@ def main() -> None:
 
     for source, quantization in [(given.model, quantization) for quantization in given.quantization]:
         for kernels in given.kernels:
-            backend = NativeBackend(source, describe(open_checkpoint(source)), Capacity(), quantization, None, kernels)
+            backend = NativeBackend(
+                source, build_graph(open_checkpoint(source)), Capacity(), quantization, None, kernels
+            )
             output = backend.forward([Span(tokens, 0, list(range(16)), len(tokens))])
             report(f"{quantization} {kernels}", torch.from_numpy(output.logits(0, len(tokens))))
     for file in given.gguf:
@@ -41,7 +43,7 @@ def main() -> None:
 
         model, span = open_checkpoint(file), Span(tokens, 0, list(range(16)), len(tokens))
         ours, theirs = (
-            NativeBackend(file, describe(model), Capacity(), "none"),
+            NativeBackend(file, build_graph(model), Capacity(), "none"),
             LlamaCppBackend(model, Capacity(512, 1), None, 0),
         )
         for label, either in (("native", ours), ("libllama", theirs)):

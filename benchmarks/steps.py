@@ -5,7 +5,7 @@ import time
 
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
-from tokenloom.models.architectures import describe
+from tokenloom.models.architectures import build_graph
 from tokenloom.models.graph import Linear
 from tokenloom.models.locate import open_checkpoint
 
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=64, help="tokens already in the cache")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 128])
     given = parser.parse_args()
-    graph = describe(open_checkpoint(given.model))
+    graph = build_graph(open_checkpoint(given.model))
     backend = NativeBackend(given.model, graph, Capacity(), given.quantization, given.threads, given.kernels)
     inner = sum(matrix.size for op in graph.operations if isinstance(op, Linear) for matrix in op.targets.values())
     pages = list(range((given.depth + max(given.rows)) // backend.traits.page_tokens + 1))

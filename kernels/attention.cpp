@@ -27,6 +27,11 @@ void KVCache::copy_page(int source, int target) {
   if (source != target) std::memcpy(head(target, 0, 0), head(source, 0, 0), shape.page_bytes());
 }
 
+void KVCache::discard_page(int page) {
+  require(page >= 0 && page < pages, "no such page");
+  memory_.discard(page * shape.page_bytes(), shape.page_bytes());
+}
+
 void Attention::begin_step(const std::vector<TokenRow>& rows) {
   rows_ = &rows;
   plans_.clear();

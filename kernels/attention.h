@@ -27,6 +27,8 @@ class KVCache {
            ((size_t(page) * shape.layers + layer) * shape.kv_heads + kv_head) * shape.head_elements();
   }
   void copy_page(int source, int target);
+  // Gives a page's memory back to the system. It may be used again, and holds anything finite until then.
+  void discard_page(int page);
 
   const KVCacheShape shape;
   const int pages;

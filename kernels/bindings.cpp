@@ -79,10 +79,11 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result
 }
 
 void moe(Program& program, Program::Buffer target, Program::Buffer in, Program::Buffer scores,
-         const std::vector<std::tuple<Matrix, Matrix, Matrix>>& experts, int active, bool normalize) {
+         const std::vector<std::tuple<Matrix, Matrix, Matrix>>& experts, int active, bool normalize,
+         bool accumulate) {
   MoE layer{{}, active, normalize};
   for (const auto& [gate, up, down] : experts) layer.experts.push_back({gate, up, down});
-  program.moe(target, in, scores, std::move(layer));
+  program.moe(target, in, scores, std::move(layer), accumulate);
 }
 
 void bind_model(nb::module_& m) {
@@ -110,16 +111,22 @@ void bind_model(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("outputs", [](const Matrix& matrix) {
     return matrix.packed.outputs;
   });
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def("resize", &ThreadPool::resize);
   nb::class_<Cpu>(m, "Cpu")
-      .def("__init__",
-           [](Cpu* cpu, int threads, const std::string& name) { new (cpu) Cpu(threads, loops_called(name)); })
+      .def(
+          "__init__",
+          [](Cpu* cpu, ThreadPool& pool, const std::string& name) {
+            new (cpu) Cpu(pool, loops_called(name));
+          },
+          nb::keep_alive<1, 2>())
       .def("pack", pack)
       .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "high_precision"_a = false,
            "allowed"_a = nb::none());
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", [](KVCache* cache, int layers, int kv_heads, int head_size,
                           int pages) { new (cache) KVCache({layers, kv_heads, head_size}, pages); })
-      .def("copy_page", &KVCache::copy_page);
+      .def("copy_page", &KVCache::copy_page)
+      .def("discard_page", &KVCache::discard_page);
   nb::class_<Program>(m, "Program")
       .def(nb::init<Cpu&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("buffer", &Program::buffer)

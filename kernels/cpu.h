@@ -1,4 +1,4 @@
-// The threads and instruction set of one model, and matrix products on them.
+// One model's instruction set and scratch memory, and its matrix products on the process's threads.
 #pragma once
 
 #include <algorithm>
@@ -43,10 +43,10 @@ struct ProductOptions {
   const uint32_t* allowed = nullptr;  // a word for each panel; where it is 0 the outputs are left untouched
 };
 
-// Used by one thread at a time.
+// Of all the Cpus that share a pool, one is used at a time, and by one thread.
 class Cpu {
  public:
-  Cpu(int threads, const Loops& chosen) : loops(chosen), pool(threads) {}
+  Cpu(ThreadPool& shared, const Loops& chosen) : loops(chosen), pool(shared) {}
 
   Matrix pack(const Source& source, int outputs, int inputs, Format format);
 
@@ -63,7 +63,7 @@ class Cpu {
   }
 
   const Loops& loops;
-  ThreadPool pool;
+  ThreadPool& pool;
 
  private:
   // Matrices are cut from large slabs, so that small ones sit in huge pages too.

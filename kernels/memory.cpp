@@ -8,6 +8,7 @@
 #include <windows.h>
 #else
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace tokenloom {
@@ -33,6 +34,24 @@ Memory::Memory(size_t bytes) : size_(bytes) {
     madvise(data_, bytes, MADV_HUGEPAGE);  // only advice: a refusal costs speed and nothing else
 #endif
   }
+#endif
+}
+
+void Memory::discard(size_t offset, size_t bytes) {
+#ifdef _WIN32
+  const size_t unit = 4096;
+#else
+  const size_t unit = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+#endif
+  const size_t begin = (offset + unit - 1) / unit * unit;
+  const size_t end = (offset + bytes) / unit * unit;
+  if (begin >= end) return;
+#if defined(_WIN32)
+  VirtualAlloc(as() + begin, end - begin, MEM_RESET, PAGE_READWRITE);
+#elif defined(__APPLE__)
+  madvise(as() + begin, end - begin, MADV_FREE);  // there, MADV_DONTNEED frees nothing
+#else
+  madvise(as() + begin, end - begin, MADV_DONTNEED);
 #endif
 }
 

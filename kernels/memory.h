@@ -26,6 +26,9 @@ class Memory {
     if (bytes > size_) *this = Memory(bytes + bytes / 2);
   }
 
+  // Gives back the system's pages that lie wholly in this range. Each then holds zeros or what it held.
+  void discard(size_t offset, size_t bytes);
+
  private:
   void* mapping_ = nullptr;
   size_t mapped_ = 0;

@@ -147,7 +147,7 @@ void Program::scale(Buffer target, float factor) {
   });
 }
 
-void Program::moe(Buffer target, Buffer in, Buffer scores, MoE layer) {
+void Program::moe(Buffer target, Buffer in, Buffer scores, MoE layer, bool accumulate) {
   require(width(scores) == static_cast<int>(layer.experts.size()) && target != in,
           "each expert needs a score");
   for (const auto& [gate, up, down] : layer.experts) {
@@ -156,8 +156,10 @@ void Program::moe(Buffer target, Buffer in, Buffer scores, MoE layer) {
                 down.packed.outputs == width(target),
             "an expert does not fit");
   }
-  operations_.push_back(
-      [=, this] { routed_.moe(cpu_, layer, rows(in), rows(scores), count_, rows(target)); });
+  operations_.push_back([=, this] {
+    if (!accumulate) std::fill_n(rows(target).data, count_ * rows(target).stride, 0.0f);
+    routed_.moe(cpu_, layer, rows(in), rows(scores), count_, rows(target));
+  });
 }
 
 void Program::lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id) {

@@ -36,7 +36,7 @@ class Program {
   void add(Buffer target, Buffer in);
   void scale(Buffer target, float factor);
   // See RoutedLinear for these two.
-  void moe(Buffer target, Buffer in, Buffer scores, MoE layer);
+  void moe(Buffer target, Buffer in, Buffer scores, MoE layer, bool accumulate);
   void lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id);
   // Drops the rows whose output nobody wants from these buffers. Nothing after it may depend on positions.
   void keep_wanted(std::vector<Buffer> buffers);

@@ -32,14 +32,23 @@ bool spin(const Ready& ready) {
   return false;
 }
 
-size_t checked_size(int threads) {
-  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
-  return static_cast<size_t>(threads);
-}
-
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : runs_(checked_size(threads)) {
+ThreadPool::ThreadPool(int threads) { start(threads); }
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::resize(int threads) {
+  if (threads == size()) return;
+  stop();
+  start(threads);
+}
+
+// If this throws, the pool still works, with the caller as its only thread.
+void ThreadPool::start(int threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  stopping_ = false;
+  runs_ = std::vector<Run>(static_cast<size_t>(threads));
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
@@ -47,8 +56,6 @@ ThreadPool::ThreadPool(int threads) : runs_(checked_size(threads)) {
     throw;
   }
 }
-
-ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   {
@@ -58,6 +65,8 @@ void ThreadPool::stop() {
   }
   wake_.notify_all();
   for (auto& worker : workers_) worker.join();
+  workers_.clear();
+  runs_ = std::vector<Run>(1);
 }
 
 void ThreadPool::run(int count, Call call, const void* context) {

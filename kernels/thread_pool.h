@@ -20,6 +20,9 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
+  // Changes the number of threads, the caller's included. No loop may be running.
+  void resize(int threads);
+
   int size() const { return static_cast<int>(runs_.size()); }
 
   // Calls `body(task)` for each task in [0, count). `body` must not throw.
@@ -44,6 +47,7 @@ class ThreadPool {
   void run(int count, Call call, const void* context);
   void drain(int thread);
   void work(int thread);
+  void start(int threads);
   void stop();
 
   std::vector<Run> runs_;

@@ -4,6 +4,7 @@ import json
 import logging
 import struct
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -90,7 +91,11 @@ def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, mo
     ]
     snapshot = tmp_path / "models--a--b/snapshots/1"
 
-    def download(repository, allow_patterns):
+    real_download = huggingface_hub.snapshot_download
+
+    def download(repository, allow_patterns, local_files_only=False):
+        if local_files_only:
+            return real_download(repository, allow_patterns=allow_patterns, local_files_only=True)
         for path in [*(snapshot / name for name in allow_patterns), snapshot.parents[1] / "refs/main"]:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text("1")
@@ -212,3 +217,19 @@ def test_gpt2_is_served_by_torch():
             "chat template" in client.post(CHAT).json()["error"]["message"]
             and "torch backend" in client.log.read_text()
         )
+
+
+def test_a_download_brings_the_additional_chat_templates(tmp_path, monkeypatch):
+    names = ["model.safetensors", "additional_chat_templates/tool_use.jinja", "onnx/model.onnx"]
+    fetched = []
+
+    def download(repository, allow_patterns, local_files_only=False):
+        if local_files_only:
+            raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache")
+        fetched.extend(huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: names)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    locate("a/b")
+    assert fetched == names[:2]

@@ -5,7 +5,7 @@ import pytest
 
 from support.gguf_files import random_blocks
 from tokenloom import _kernels
-from tokenloom._kernels import Cpu, Format
+from tokenloom._kernels import Cpu, Format, ThreadPool
 
 every_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
 FORMATS = {Format.F32: 1e-6, Format.Q8_0: 0.015, Format.Q4_0: 0.1}  # the relative error to expect
@@ -32,11 +32,11 @@ def normal(*shape):
 @pytest.mark.parametrize("shape", [(1, 1), (50, 70), (96, 256)])
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name, kind, shape):
     weights, rows = normal(*shape), normal(29, shape[1])
-    together = product(Cpu(3, name), weights, rows, kind)
+    together = product(Cpu(ThreadPool(3), name), weights, rows, kind)
     assert error(together, rows.astype(np.float64) @ weights.T) < FORMATS[kind]
     for count in range(1, 15):
         assert np.array_equal(
-            product(Cpu(1, name), weights, rows[count : 2 * count], kind), together[count : 2 * count]
+            product(Cpu(ThreadPool(1), name), weights, rows[count : 2 * count], kind), together[count : 2 * count]
         )
 
 
@@ -46,21 +46,23 @@ def test_the_largest_products_do_not_saturate(name, kind):
     weights = np.ones((32, 64), np.float32)
     weights[:, ::32] = -1.01  # so that the rest get the highest code
     rows = np.array([np.ones(64), -np.ones(64), np.resize([1, -1], 64), np.resize([0.503, 0.497], 64)], np.float32)
-    assert np.allclose(product(Cpu(1, name), weights, rows, kind), rows @ weights.T, rtol=FORMATS[kind] * 1.5, atol=0.3)
+    assert np.allclose(
+        product(Cpu(ThreadPool(1), name), weights, rows, kind), rows @ weights.T, rtol=FORMATS[kind] * 1.5, atol=0.3
+    )
 
 
 @every_set
 def test_fine_inputs_match_the_portable_kernels(name):
     weights, rows = normal(64, 128), normal(5, 128) ** 3
-    expected = product(Cpu(1, "portable"), weights, rows, Format.Q8_0, high_precision=True)
-    assert error(product(Cpu(1, name), weights, rows, Format.Q8_0, high_precision=True), expected) < 1e-3
+    expected = product(Cpu(ThreadPool(1), "portable"), weights, rows, Format.Q8_0, high_precision=True)
+    assert error(product(Cpu(ThreadPool(1), name), weights, rows, Format.Q8_0, high_precision=True), expected) < 1e-3
 
 
 @every_set
 def test_a_mask_skips_whole_panels(name):
     weights, rows = normal(96, 32), normal(2, 32)
-    masked = product(Cpu(2, name), weights, rows, Format.Q8_0, allowed=np.array([0, 4, 0], np.uint32))
-    assert np.array_equal(masked[:, 32:64], product(Cpu(2, name), weights, rows, Format.Q8_0)[:, 32:64])
+    masked = product(Cpu(ThreadPool(2), name), weights, rows, Format.Q8_0, allowed=np.array([0, 4, 0], np.uint32))
+    assert np.array_equal(masked[:, 32:64], product(Cpu(ThreadPool(2), name), weights, rows, Format.Q8_0)[:, 32:64])
     assert not masked[:, :32].any() and not masked[:, 64:].any()
 
 
@@ -83,7 +85,7 @@ def test_passes_over_logits(name, size):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
 def test_stored_formats_keep_their_values(name, kind):
     data, weights = random_blocks(kind, 40, 512)
-    cpu, rows = Cpu(2, name), np.concatenate([normal(9, 512), np.ones((1, 512), np.float32)])
+    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(9, 512), np.ones((1, 512), np.float32)])
     matrix, out = cpu.pack(data.ravel(), Format[kind], 40, 512, Format[kind]), np.zeros((10, 64), np.float32)
     cpu.multiply(matrix, rows, out, high_precision=True)
     assert error(out[:, :40], rows @ weights.T) < 2e-4
@@ -100,7 +102,7 @@ def test_a_draw_follows_the_weights_and_never_picks_zero():
 
 
 def test_indices_are_checked_before_any_memory_is_touched():
-    cpu = Cpu(1, "portable")
+    cpu = Cpu(ThreadPool(1), "portable")
     program = _kernels.Program(cpu, _kernels.KVCache(1, 1, 32, 2))
     stream = program.buffer(32)
     program.embed(stream, cpu.pack(normal(10, 32).view(np.uint8).ravel(), Format.F32, 10, 32, Format.F32))

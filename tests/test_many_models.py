@@ -13,7 +13,7 @@ from support.client import TEXT, force, together
 from support.gguf_files import write_gguf
 from support.server import serving
 from tokenloom.errors import SetupError
-from tokenloom.models.architectures import describe
+from tokenloom.models.architectures import build_graph
 from tokenloom.models.lora import read_lora, with_lora
 
 TOKENS = np.random.default_rng(0).integers(20, 300, 70).tolist()
@@ -58,7 +58,7 @@ def test_adapters_match_peft_mixed_in_one_batch(kind, as_gguf, tmp_path):
 def test_an_adapter_that_cannot_be_applied_is_refused(config, message, tmp_path):
     adapt(models.save_tiny(tmp_path), tmp_path / "a", **config)
     with pytest.raises(SetupError, match=message):
-        with_lora(describe(models.checkpoint(tmp_path)), read_lora("a", tmp_path / "a"), 1)
+        with_lora(build_graph(models.checkpoint(tmp_path)), read_lora("a", tmp_path / "a"), 1)
 
 
 def test_models_load_on_use_and_unload_only_when_idle(tmp_path):

@@ -2,7 +2,6 @@
 // set has to agree with the portable one, and with itself to the bit under any chunking and thread count.
 #include <cmath>
 #include <cstdio>
-#include <numeric>
 #include <random>
 
 #include "dispatch.h"
@@ -16,6 +15,9 @@ namespace {
 using Floats = std::vector<float>;
 
 constexpr int kWidth = 40, kInner = 20, kHeadSize = 20, kVocabulary = 50, kTokens = 264;
+constexpr int kExperts = 4, kPagesEach = ceil_div(kTokens, kPageTokens);
+// A second sequence has the same tokens up to here, which is inside a page.
+constexpr int kCommon = 7 * kPageTokens + 5;
 
 Floats noise(size_t count, float scale, unsigned seed) {
   std::mt19937 random(seed);
@@ -25,10 +27,13 @@ Floats noise(size_t count, float scale, unsigned seed) {
   return values;
 }
 
-// Two layers that use every operation.
-Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
-  Cpu cpu(threads, loops);
-  KVCache cache({2, 1, kHeadSize}, ceil_div(kTokens, kPageTokens));
+// Two layers that use every operation, over two sequences. With `shares_pages` the second reads the first
+// one's pages for their common tokens, and they run in one step; otherwise each runs alone.
+Floats run_model(const Loops& loops, Format format, int threads, int chunk, bool shares_pages) {
+  ThreadPool pool(2);
+  pool.resize(threads);
+  Cpu cpu(pool, loops);
+  KVCache cache({2, 1, kHeadSize}, 2 * kPagesEach);
   Program program(cpu, cache);
   unsigned seed = 0;
   const auto matrix = [&](int outputs, int inputs) {
@@ -38,7 +43,7 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
   };
   const int residual = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
   const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), attended = program.buffer(kWidth);
-  const int gate = program.buffer(kInner), up = program.buffer(kInner), scores = program.buffer(2);
+  const int gate = program.buffer(kInner), up = program.buffer(kInner), scores = program.buffer(kExperts);
   const int angles = program.rope_table(noise(kHeadSize / 2, 0.3f, 99), 1.1f);
   program.embed(residual, matrix(kVocabulary, kWidth));
   for (int layer = 0; layer < 2; ++layer) {
@@ -60,22 +65,50 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk) {
     const auto expert = [&] {
       return Expert{matrix(kInner, kWidth), matrix(kInner, kWidth), matrix(kWidth, kInner)};
     };
-    program.linear({{scores, matrix(2, kWidth)}}, normed, false);
-    program.moe(residual, normed, scores, {{expert(), expert()}, 2, true});
+    // Routers are never quantized.
+    const Floats weights = noise(kExperts * kWidth, 1, ++seed);
+    const Matrix router = cpu.pack({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, kExperts,
+                                   kWidth, Format::kF32);
+    program.linear({{scores, router}}, normed, false);
+    program.moe(attended, normed, scores, {{expert(), expert(), expert(), expert()}, 2, true}, false);
+    program.add(residual, attended);
     program.scale(normed, 0.1f);
     program.add(residual, normed);
   }
-  std::vector<int32_t> pages(cache.pages);
-  std::iota(pages.rbegin(), pages.rend(), 0);
-  Floats result;
-  for (int start = 0; start < kTokens; start += chunk) {
-    const int count = std::min(chunk, kTokens - start);
-    std::vector<int32_t> tokens;
-    for (int i = start; i < start + count; ++i) tokens.push_back(i * i % kVocabulary);
-    const Rows rows = program.run({{tokens, start, pages, count, 1}}, residual);
-    for (int row = 0; row < count; ++row) result.insert(result.end(), rows[row], rows[row] + kWidth);
+  std::vector<int32_t> pages[2];
+  for (int page = 2 * kPagesEach - 1; page >= 0; --page) pages[page % 2].push_back(page);
+  Floats results[2];
+  // Computes positions [begin, end) of some of the sequences, together.
+  const auto feed = [&](std::vector<int> sequences, int begin, int end) {
+    for (int start = begin; start < end; start += chunk) {
+      const int count = std::min(chunk, end - start);
+      std::vector<Span> spans;
+      for (int sequence : sequences) {
+        std::vector<int32_t> tokens;
+        for (int i = start; i < start + count; ++i)
+          tokens.push_back((i * i + (i < kCommon ? 0 : sequence)) % kVocabulary);
+        spans.push_back({tokens, start, pages[sequence], count, 1});
+      }
+      const Rows rows = program.run(spans, residual);
+      for (int row = 0; row < count * static_cast<int>(spans.size()); ++row) {
+        Floats& result = results[sequences[row / count]];
+        result.insert(result.end(), rows[row], rows[row] + kWidth);
+      }
+    }
+  };
+  if (shares_pages) {
+    feed({0}, 0, kCommon);
+    constexpr int kFullPages = kCommon / kPageTokens;
+    cache.discard_page(pages[1][kFullPages + 1]);
+    std::copy_n(pages[0].begin(), kFullPages, pages[1].begin());
+    cache.copy_page(pages[0][kFullPages], pages[1][kFullPages]);
+    feed({1, 0}, kCommon, kTokens);
+  } else {
+    feed({0}, 0, kTokens);
+    feed({1}, 0, kTokens);
   }
-  return result;
+  results[0].insert(results[0].end(), results[1].end() - (kTokens - kCommon) * kWidth, results[1].end());
+  return results[0];
 }
 
 // With two bits of each byte clear, any data has finite scales.
@@ -84,7 +117,8 @@ Floats run_stored(const Loops& loops, Format format) {
   std::mt19937 random(1);
   std::vector<uint8_t> data(kOutputs * stored_row_bytes(format, kInputs));
   for (uint8_t& byte : data) byte = static_cast<uint8_t>(random() & 0xbb);
-  Cpu cpu(2, loops);
+  ThreadPool pool(2);
+  Cpu cpu(pool, loops);
   const Matrix matrix = cpu.pack({format, data.data()}, kOutputs, kInputs, format);
   Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kInputs);
   const Target target{&matrix.packed, {out.data(), 64}};
@@ -126,11 +160,11 @@ int run() {
     ++failures;
   }
   for (Format format : {Format::kF32, Format::kQ8_0, Format::kQ4_0}) {
-    const Floats expected = run_model(kPortableLoops, format, 1, kTokens);
+    const Floats expected = run_model(kPortableLoops, format, 1, kTokens, false);
     for (const Loops* loops : usable_loops()) {
-      const Floats whole = loops == &kPortableLoops ? expected : run_model(*loops, format, 1, kTokens);
+      const Floats whole = loops == &kPortableLoops ? expected : run_model(*loops, format, 1, kTokens, false);
       const double error = relative_error(whole, expected);
-      const bool same = whole == run_model(*loops, format, 3, format == Format::kQ4_0 ? 1 : 7);
+      const bool same = whole == run_model(*loops, format, 3, format == Format::kQ4_0 ? 1 : 7, true);
       const bool passed = same && error < (format == Format::kF32 ? 1e-3 : 0.04) && logits_agree(*loops);
       std::printf("%s %s, format %d: error %.5f\n", passed ? "ok  " : "FAIL", loops->name, int(format),
                   error);

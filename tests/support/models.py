@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
-from tokenloom.models.architectures import describe
+from tokenloom.models.architectures import build_graph
 from tokenloom.models.locate import locate, open_checkpoint
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +34,7 @@ def checkpoint(model):
 
 
 def native(model, quantization="none", **settings):
-    return NativeBackend(str(model), describe(checkpoint(model)), Capacity(1024), quantization, **settings)
+    return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(1024), quantization, **settings)
 
 
 def chat_template(name):

@@ -57,7 +57,7 @@ class LlamaCppBackend:
         if tensor_split:
             shares = (ctypes.c_float * max(llama.llama_max_devices(), len(tensor_split)))(*tensor_split)
             settings.tensor_split = shares
-        weight_bytes = 0 if on_gpu else sum(len(tensor.read()) for tensor in checkpoint.tensors.values())
+        weight_bytes = 0 if on_gpu else sum(tensor.num_bytes for tensor in checkpoint.tensors.values())
         machine.cache_pages(name, weight_bytes, 1, 1)
         _errors.clear()
         model = self.model = llama.llama_model_load_from_file(bytes(checkpoint.path), settings)

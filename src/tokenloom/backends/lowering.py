@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import assert_never
 
 from tokenloom._kernels import Cpu, Format, Matrix, Program
+from tokenloom.backends.passes import drop_unwanted_rows
 from tokenloom.errors import SetupError
 from tokenloom.models import graph as ops
 from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
@@ -78,6 +79,8 @@ def _matrices(graph: ops.Graph, quantization: str) -> Iterator[tuple[Tensor, str
 
 
 class Lowering:
+    """Gives each named buffer a number in the program, and adds the operations to it."""
+
     def __init__(self, program: Program, weights: Weights) -> None:
         self._program = program
         self._weights = weights
@@ -87,7 +90,7 @@ class Lowering:
 
     def run(self, graph: ops.Graph) -> int:
         """Returns the buffer that holds the result."""
-        for operation in graph.operations:
+        for operation in drop_unwanted_rows(graph).operations:
             self._add(operation)
         return self._read(graph.result)
 
@@ -130,7 +133,10 @@ class Lowering:
                 matrix = self._weights.matrix
                 self._add(ops.Linear({"expert scores": op.router}, op.source))
                 experts = [(matrix(gate), matrix(up), matrix(down)) for gate, up, down in op.experts]
-                program.moe(read(op.target), read(op.source), read("expert scores"), experts, op.active, op.normalize)
+                target = write(op.target, widths[op.source])
+                program.moe(
+                    target, read(op.source), read("expert scores"), experts, op.active, op.normalize, op.accumulate
+                )
             case ops.LoRA():
                 down, up = self._weights.matrix(op.down), self._weights.matrix(op.up)
                 program.lora(read(op.target), read(op.source), down, up, op.lora_id)

@@ -31,7 +31,7 @@ class NativeBackend:
         if graph.head_size > _kernels.MAX_HEAD_SIZE:
             raise SetupError(f"{name}: heads of more than {_kernels.MAX_HEAD_SIZE} dimensions are not supported")
         threads = threads or machine.physical_cores()
-        self._cpu = _kernels.Cpu(threads, instruction_set)
+        self._cpu = _kernels.Cpu(_kernels.ThreadPool(threads), instruction_set)
         weights = Weights(self._cpu, graph, quantization, progress)
 
         context = min(capacity.context or graph.context, graph.context)

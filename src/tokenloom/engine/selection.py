@@ -10,7 +10,7 @@ from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.engine.settings import EngineSettings
 from tokenloom.errors import SetupError, UnsupportedError
-from tokenloom.models.architectures import describe
+from tokenloom.models.architectures import build_graph
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
 from tokenloom.models.lora import LoraAdapter, with_lora
@@ -69,7 +69,7 @@ def open_backend(
 
 
 def _graph(checkpoint: Checkpoint) -> Graph:
-    graph = describe(checkpoint)
+    graph = build_graph(checkpoint)
     if checkpoint.foreign_tokenizer:
         raise UnsupportedError(
             f"{checkpoint.name}: the native backend lacks its tokenizer, {checkpoint.foreign_tokenizer}"

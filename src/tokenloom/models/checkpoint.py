@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.models.weight_file import WeightFile
 
 FLOATS = ("F32", "F16", "BF16")
 _NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' other types, by how their names begin
@@ -17,30 +18,40 @@ _NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' ot
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`read` maps the bytes anew on each call, so that they leave memory as soon as the caller is done."""
+    """A tensor as it is stored. Its bytes are read anew on each use, so they leave memory when the caller is done."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[], NDArray[np.uint8]]
+    source: Callable[[int, int], NDArray[np.uint8]]  # from an offset and a size to those bytes
+    offset: int
+    num_bytes: int
     first_row: int = 0  # if it is cut from a larger tensor of that name
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def read(self) -> NDArray[np.uint8]:
+        return self.source(self.offset, self.num_bytes)
+
     def rows(self, start: int, count: int) -> "Tensor":
-        def read() -> NDArray[np.uint8]:
-            return self.read().reshape(self.shape[0], -1)[start : start + count].ravel()
+        """A slice of the first dimension."""
+        row_bytes = self.num_bytes // self.shape[0]
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            offset=self.offset + start * row_bytes,
+            num_bytes=count * row_bytes,
+            first_row=self.first_row + start,
+        )
 
-        return Tensor(self.name, self.dtype, (count, *self.shape[1:]), read, self.first_row + start)
-
-    def layer(self, index: int) -> "Tensor":
+    def unstack(self, index: int) -> "Tensor":
         """One matrix of a stack."""
-        return Tensor(self.name, self.dtype, self.shape[1:], self.rows(index, 1).read)
+        return replace(self.rows(index, 1), shape=self.shape[1:], first_row=0)
 
     def floats(self) -> NDArray[np.float32]:
-        data = np.array(self.read())
+        data = self.read()
         if self.dtype not in FLOATS:
             import gguf
 
@@ -54,11 +65,8 @@ class Tensor:
 
 
 def in_memory(name: str, values: NDArray[np.float32]) -> Tensor:
-    return Tensor(name, "F32", values.shape, lambda: np.ascontiguousarray(values, np.float32).view(np.uint8).ravel())
-
-
-def mapped(path: Path, offset: int, size: int) -> Callable[[], NDArray[np.uint8]]:
-    return lambda: np.asarray(np.memmap(path, np.uint8, "r", offset, (size,)))
+    data = np.ascontiguousarray(values, np.float32).view(np.uint8).ravel()
+    return Tensor(name, "F32", values.shape, lambda offset, size: data[offset : offset + size], 0, len(data))
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ class Checkpoint:
     path: Path
     config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    files: tuple[WeightFile, ...]
     tokenizer_json: str
     chat_templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like
@@ -82,6 +91,7 @@ class Checkpoint:
         return replace(self, config={**defaults, **self.config, **(overrides or {})})
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """A tensor that has to exist, in this shape and in a type that we can read."""
         tensor = self.tensors.get(name)
         if tensor is None:
             raise SetupError(f"{self.name} is incomplete: it has no tensor {name}")

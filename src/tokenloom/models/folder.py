@@ -8,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 
 from tokenloom.errors import SetupError
 from tokenloom.files import read_json, read_text
-from tokenloom.models.checkpoint import Checkpoint, Tensor, mapped
+from tokenloom.models.checkpoint import Checkpoint, Tensor
+from tokenloom.models.weight_file import WeightFile
 
 _INSTEAD = "use the original safetensors model, or a GGUF file of it"
 
@@ -28,7 +29,7 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         raise SetupError(f"{name} is quantized with {method}, which is not supported; {_INSTEAD}")
     if stated:
         raise SetupError(f"{name} is an {method.upper()} model for ExLlama, which is not supported; {_INSTEAD}")
-    files = _weight_files(folder)
+    files = tuple(WeightFile(path) for path in _weight_files(folder))
     if not files:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
@@ -46,6 +47,7 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         path=folder,
         config=config,
         tensors=tensors,
+        files=files,
         tokenizer_json=read_text(folder / "tokenizer.json"),
         chat_templates=_templates(folder, tokenizer.get("chat_template")),
         named_tokens={key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)},
@@ -54,23 +56,21 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     )
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    # The library checks the header against the file, but cannot give bf16 data without torch.
+def read_safetensors(file: WeightFile) -> dict[str, Tensor]:
+    """The tensors that a file lists. Only its header is read."""
     try:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except FileNotFoundError:
-        raise SetupError(f"{path} is missing") from None
+        # The library checks the header against the file, but cannot give bf16 data without torch.
+        with safe_open(file.path, framework="numpy", backend="pread"):
+            file.check_path()
     except (SafetensorError, OSError) as error:
-        raise SetupError(f"{path} is truncated or corrupt: {error}") from None
+        raise SetupError(f"{file.path} is truncated or corrupt: {error}") from None
+    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    header = json.loads(file.read(8, length).tobytes())
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        tensors[name] = Tensor(
-            name, entry["dtype"], tuple(entry["shape"]), mapped(path, 8 + length + begin, end - begin)
-        )
+        tensors[name] = Tensor(name, entry["dtype"], tuple(entry["shape"]), file.read, 8 + length + begin, end - begin)
     return tensors
 
 

@@ -1,4 +1,7 @@
-"""An architecture as a list of operations on named buffers. Each buffer has one row for each token in a step."""
+"""An architecture as a list of operations on named buffers. Each buffer has one row for each token in a step.
+
+A buffer's name means nothing to the backend. An operation replaces what is in its `out`, and changes its `target`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,6 +10,8 @@ from tokenloom.models.checkpoint import Tensor
 
 @dataclass(frozen=True)
 class Embedding:
+    """Looks each token up in a table."""
+
     out: str
     table: Tensor
 
@@ -33,6 +38,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class AddBias:
+    """Adds one vector to every row."""
+
     target: str
     bias: Tensor
 
@@ -48,6 +55,11 @@ class RoPE:
 
 @dataclass(frozen=True)
 class Attention:
+    """Stores each row's key and value in this layer's KV cache, then attends to all that the row may see there.
+
+    It is causal. Query heads share KV heads in equal groups, and `scale` multiplies the scores before the softmax.
+    """
+
     out: str
     queries: str
     keys: str
@@ -69,19 +81,26 @@ class GLU:
 
 @dataclass(frozen=True)
 class Add:
+    """The target gains the source."""
+
     target: str
     source: str
 
 
 @dataclass(frozen=True)
 class Scale:
+    """Multiplies the target by a constant."""
+
     target: str
     factor: float
 
 
 @dataclass(frozen=True)
 class MoE:
-    """The target gains the outputs of each row's best experts, weighted by the softmax of the router's scores."""
+    """The target gets, or with `accumulate` gains, the outputs of each row's `active` best experts.
+
+    They are weighted by the softmax of the router's scores: over the active ones alone, with `normalize`.
+    """
 
     target: str
     source: str
@@ -89,6 +108,7 @@ class MoE:
     experts: list[tuple[Tensor, Tensor, Tensor]]  # gate, up and down
     active: int
     normalize: bool
+    accumulate: bool
 
 
 @dataclass(frozen=True)
@@ -104,7 +124,7 @@ class LoRA:
 
 @dataclass(frozen=True)
 class KeepWanted:
-    """Drops the rows whose logits nobody wants. It comes once, after the last use of positions."""
+    """Drops the rows whose logits nobody wants. Lowering places it; no architecture does."""
 
     buffers: tuple[str, ...]
 
@@ -114,10 +134,12 @@ Operation = Embedding | RMSNorm | Linear | AddBias | RoPE | Attention | GLU | Ad
 
 @dataclass(frozen=True)
 class Graph:
+    """A whole model. The operations run in order, once in each step, and start with one Embedding."""
+
     operations: list[Operation]
     result: str  # the buffer that `head` turns into logits
     head: Tensor
     layers: int
     kv_heads: int
     head_size: int
-    context: int
+    context: int  # the most positions that it is meant for

@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.folder import is_complete, read_folder
+from tokenloom.models.split_files import PART, count_parts
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,14 @@ _SMALL_FILES = [
     "tokenizer*.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
 def open_checkpoint(model: str) -> Checkpoint:
+    """Finds a model and reads all but its weights, whose files it keeps open."""
     path = locate(model)
     if path.is_dir() and not any(path.glob("*.safetensors")) and (files := _gguf_files(_listing(path), None)):
         path /= files[0]
@@ -71,7 +73,7 @@ def _gguf_files(names: Iterable[str], quant: str | None) -> list[str]:
     models: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: (len(name), name)):
         if name.endswith(".gguf") and "mmproj" not in name.lower():
-            models.setdefault(_PART.sub("", name), []).append(name)
+            models.setdefault(PART.sub("", name), []).append(name)
     for wanted in [quant.removesuffix(".gguf")] if quant else _USUAL_QUANTS:
         for name, parts in models.items():
             if re.search(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", name, re.IGNORECASE):
@@ -80,18 +82,20 @@ def _gguf_files(names: Iterable[str], quant: str | None) -> list[str]:
 
 
 def _cached(repository: str, quant: str | None) -> Path | None:
-    from huggingface_hub import constants
+    """The model in the hub's cache, if all of it is there."""
+    from huggingface_hub import errors, snapshot_download
 
-    home = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-    if not (home / "refs/main").exists():
+    try:
+        # No pattern, since it is the files themselves that say which others are needed.
+        folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+    except errors.LocalEntryNotFoundError:
         return None
-    folder = home / "snapshots" / (home / "refs/main").read_text().strip()
     if quant is None and is_complete(folder):
         return folder
     files = _gguf_files(_listing(folder), quant)
-    return (
-        folder / files[0] if files and len(files) == int(part[1] if (part := _PART.search(files[0])) else 1) else None
-    )
+    if files and len(files) == count_parts(files[0]):
+        return folder / files[0]
+    return None
 
 
 def _download(repository: str, quant: str | None) -> Path:
@@ -104,7 +108,7 @@ def _download(repository: str, quant: str | None) -> Path:
     ):
         return Path(snapshot_download(repository, allow_patterns=_SMALL_FILES + _WEIGHTS))
     if not (files := _gguf_files(names, quant)):
-        offered = ", ".join(sorted({_PART.sub("", name) for name in names if name.endswith(".gguf")})) or "none"
+        offered = ", ".join(sorted({PART.sub("", name) for name in names if name.endswith(".gguf")})) or "none"
         raise SetupError(
             f"{repository} has no GGUF file for {quant or 'a usual quantization'}; it has: {offered[:600]}"
         )

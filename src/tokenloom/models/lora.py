@@ -11,15 +11,19 @@ from tokenloom.files import read_json
 from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
 from tokenloom.models.folder import read_safetensors
 from tokenloom.models.graph import Graph, Linear, LoRA, Operation
+from tokenloom.models.weight_file import WeightFile
 
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
+    """An adapter as it is stored: a pair of low-rank matrices for each module that it changes."""
+
     name: str
     config: dict[str, Any]
     tensors: dict[str, Tensor]
+    file: WeightFile
 
     def scale(self, module: str, rank: int) -> float:
         patterns = self.config.get("alpha_pattern") or {}
@@ -36,26 +40,30 @@ def read_lora(name: str, folder: Path) -> LoraAdapter:
     for key in _VARIANTS:
         if config.get(key):
             raise SetupError(f"the adapter {name} sets {key}, which is not supported")
-    tensors = read_safetensors(folder / "adapter_model.safetensors")
-    return LoraAdapter(name, config, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()})
+    file = WeightFile(folder / "adapter_model.safetensors")
+    tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in read_safetensors(file).items()}
+    return LoraAdapter(name, config, tensors, file)
 
 
-def with_lora(graph: Graph, lora: LoraAdapter, number: int) -> Graph:
+def with_lora(graph: Graph, lora: LoraAdapter, lora_id: int) -> Graph:
+    """The graph with the adapter's matrices added, for the rows that have this id."""
     operations: list[Operation] = []
     unused = set(lora.tensors)
     for operation in graph.operations:
         operations.append(operation)
-        for target, matrix in operation.targets.items() if isinstance(operation, Linear) else ():
+        if not isinstance(operation, Linear):
+            continue
+        for target, matrix in operation.targets.items():
             module = matrix.name.removesuffix(".weight")
-            names = [f"{module}.lora_{side}.weight" for side in "AB"]
-            if isinstance(operation, Linear) and all(name in lora.tensors for name in names):
-                unused -= set(names)
-                down, up = _fitted(lora, module, matrix, *(lora.tensors[name] for name in names))
-                operations.append(LoRA(target, operation.source, down, up, number))
+            down_name = f"{module}.lora_A.weight"
+            up_name = f"{module}.lora_B.weight"
+            if down_name in lora.tensors and up_name in lora.tensors:
+                unused -= {down_name, up_name}
+                down, up = _fitted(lora, module, matrix, lora.tensors[down_name], lora.tensors[up_name])
+                operations.append(LoRA(target, operation.source, down, up, lora_id))
     if unused or not lora.tensors:
-        raise SetupError(
-            f"the adapter {lora.name} changes {min(unused, default='nothing')}, which cannot be adapted here"
-        )
+        first = min(unused, default="nothing")
+        raise SetupError(f"the adapter {lora.name} changes {first}, which cannot be adapted here")
     return replace(graph, operations=operations)
 
 

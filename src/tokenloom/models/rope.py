@@ -1,7 +1,7 @@
 """The frequencies of rotary position embeddings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,28 @@ Floats = NDArray[np.floating[Any]]
 
 
 class RopeParameters(NamedTuple):
+    """What a RoPE operation needs. `magnitude` scales the result, as YaRN and LongRoPE do."""
+
     frequencies: tuple[float, ...]
     magnitude: float
     context: int  # as far as these frequencies are meant to reach
+
+
+def rope_types(config: Mapping[str, Any]) -> set[str]:
+    """Every rope_type that a config names: for the whole model, or for one type of layer."""
+    found = set()
+    for key in ("rope_scaling", "rope_parameters"):
+        stated = config.get(key)
+        if isinstance(stated, dict):
+            for settings in (stated, *stated.values()):
+                if isinstance(settings, dict):
+                    found.add(_rope_type(settings))
+    return found
+
+
+def _rope_type(settings: Mapping[str, Any]) -> str:
+    kind = str(settings.get("rope_type") or settings.get("type") or "default")
+    return "longrope" if kind == "su" else kind  # its name in the first Phi-3 configs
 
 
 def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> RopeParameters:
@@ -32,7 +51,7 @@ def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> RopePara
     plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     if "rope_freqs.weight" in model.tensors:  # how GGUF files hold Llama 3's scaling
         plain = plain / model.tensor("rope_freqs.weight", size // 2).floats()
-    kind = str(stated.get("rope_type") or stated.get("type") or "default")
+    kind = _rope_type(stated)
     if kind not in _KINDS:
         raise UnsupportedError(f"{model.name}: the config's rope_type={kind!r} is not supported")
     frequencies, magnitude, context = _KINDS[kind](rope, plain, model.count("max_position_embeddings", 2048))
@@ -86,5 +105,4 @@ _KINDS: dict[str, Callable[[Checkpoint, Floats, int], tuple[Floats, float, int]]
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
-    "su": _longrope,
 }

@@ -1,32 +1,19 @@
-"""The architectures that the native backend runs, by their `model_type`."""
+"""The architectures that the native backend runs: one file for each family, built from `layers.py`."""
 
 from tokenloom.errors import UnsupportedError
-from tokenloom.models.architectures.gemma3 import Gemma3
-from tokenloom.models.architectures.llama import Llama
-from tokenloom.models.architectures.mistral import Mistral
-from tokenloom.models.architectures.phi3 import Phi3
-from tokenloom.models.architectures.qwen2 import Qwen2
-from tokenloom.models.architectures.qwen3 import Qwen3
-from tokenloom.models.architectures.qwen3_moe import Qwen3Moe
-from tokenloom.models.architectures.smollm3 import SmolLM3
+from tokenloom.models.architectures import gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3
+from tokenloom.models.architectures.builder import GraphBuilder
+from tokenloom.models.architectures.family import Family
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
 
-ARCHITECTURES: dict[str, type[Llama]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "smollm3": SmolLM3,
-    "phi3": Phi3,
-    "gemma3_text": Gemma3,
-    "gemma3": Gemma3,
-}
+FAMILIES: list[Family] = [module.FAMILY for module in (gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3)]
 
 
-def describe(model: Checkpoint) -> Graph:
-    kind = str(model.config.get("model_type"))
-    if kind not in ARCHITECTURES:
-        raise UnsupportedError(f"{model.name}: the architecture {kind!r} is not supported by the native backend")
-    return ARCHITECTURES[kind](model).graph()
+def build_graph(model: Checkpoint) -> Graph:
+    """Raises UnsupportedError if another backend might run the model, and SetupError if the model is broken."""
+    model_type = str(model.config.get("model_type"))
+    for family in FAMILIES:
+        if model_type in family.model_types:
+            return family.build(GraphBuilder(family.unwrap(model).with_config(family.defaults)))
+    raise UnsupportedError(f"{model.name}: the architecture {model_type!r} is not supported by the native backend")

@@ -1,19 +1,93 @@
-"""Gemma 3's text model: a norm on each side of each branch, GELU, and mostly local attention."""
+"""Gemma 3's text model: a norm on each side of each branch, GeGLU, and mostly local attention."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
-from tokenloom.models.architectures.llama import Steps
-from tokenloom.models.architectures.qwen3 import Qwen3
-from tokenloom.models.checkpoint import Checkpoint, Tensor
-from tokenloom.models.graph import Add, Embedding, RMSNorm, Scale
+from tokenloom.models.architectures.builder import GraphBuilder
+from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.layers import (
+    attention,
+    embedding,
+    lm_head,
+    mlp,
+    rms_norm,
+    sliding_window,
+)
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.graph import Add, Graph, Scale
 from tokenloom.models.rope import RopeParameters, read_rope
 
+_LAYERS_OF_27B = 62
 
-class Gemma3(Qwen3):
-    gelu = True
-    defaults: ClassVar[Mapping[str, Any]] = {
+
+def build(graph: GraphBuilder) -> Graph:
+    model = graph.model
+    offset = 0.0 if model.is_gguf else 1.0  # a norm multiplies by 1 + weight, and the converter has added the 1
+    scale = model.number("query_pre_attn_scalar", 256) ** -0.5
+    pattern = model.count("sliding_window_pattern", 6)
+    local_rope = _rope(graph, "sliding_attention", {"rope_theta": model.number("rope_local_base_freq", 1e4)})
+    scaling = model.config.get("rope_scaling") or {}
+    global_rope = _rope(graph, "full_attention", {"rope_theta": model.number("rope_theta", 1e6), **scaling})
+
+    table = embedding(graph, "residual")
+    graph.add(Scale("residual", graph.hidden_size**0.5))
+    for layer in range(graph.num_layers):
+        name = f"model.layers.{layer}"
+        window = sliding_window(graph, layer, slides_by_default=(layer + 1) % pattern != 0)
+        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual", offset=offset)
+        attention(
+            graph,
+            f"{name}.self_attn",
+            "branch",
+            "normed",
+            layer=layer,
+            rope=local_rope if window else global_rope,
+            window=window,
+            scale=scale,
+            qk_norm=True,
+            norm_offset=offset,
+            accumulate=False,
+        )
+        rms_norm(graph, f"{name}.post_attention_layernorm", "branch", "branch", offset=offset)
+        graph.add(Add("residual", "branch"))
+        rms_norm(graph, f"{name}.pre_feedforward_layernorm", "normed", "residual", offset=offset)
+        mlp(graph, f"{name}.mlp", "branch", "normed", gelu=True, accumulate=False)
+        rms_norm(graph, f"{name}.post_feedforward_layernorm", "branch", "branch", offset=offset)
+        graph.add(Add("residual", "branch"))
+    rms_norm(graph, "model.norm", "normed", "residual", offset=offset)
+    return graph.finish("normed", lm_head(graph, table), global_rope.context)
+
+
+def _rope(graph: GraphBuilder, layer_type: str, older_settings: dict[str, Any]) -> RopeParameters:
+    """Newer configs have rope settings for each type of layer; older ones have separate keys."""
+    stated = (graph.model.config.get("rope_parameters") or {}).get(layer_type) or {}
+    return read_rope(graph.model, graph.head_size, older_settings | stated)
+
+
+def _text_model(model: Checkpoint) -> Checkpoint:
+    """The larger models come wrapped together with a vision tower."""
+    config = model.config.get("text_config")
+    if not isinstance(config, dict):
+        return model
+    tensors = {
+        name.replace("model.language_model.", "model.").removeprefix("language_model."): tensor
+        for name, tensor in model.tensors.items()
+    }
+    return replace(model, config=config, tensors=tensors)
+
+
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The file lacks the scale of the scores. One model has its own, and libllama too tells that one by its depth."""
+    if config.get("num_hidden_layers") == _LAYERS_OF_27B:
+        return {"query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]}
+    return {"query_pre_attn_scalar": config["head_dim"]}
+
+
+FAMILY = Family(
+    ("gemma3_text", "gemma3"),
+    build,
+    defaults={
         "vocab_size": 262208,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -21,42 +95,15 @@ class Gemma3(Qwen3):
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
         "tie_word_embeddings": True,
-    }
-
-    def __init__(self, model: Checkpoint) -> None:
-        if isinstance(text := model.config.get("text_config"), dict):  # the larger models come with a vision tower
-            tensors = {_own_name(name): tensor for name, tensor in model.tensors.items()}
-            model = replace(model, config=text, tensors=tensors)
-        super().__init__(model)
-        model.require("hidden_activation", "gelu_pytorch_tanh")
-        self.scale = model.number("query_pre_attn_scalar", 256) ** -0.5
-
-    def embedding(self, table: Tensor) -> Steps:
-        yield from (Embedding("residual", table), Scale("residual", self.width**0.5))
-
-    def layer(self, index: int, name: str) -> Steps:
-        yield self.norm("normed", "residual", f"{name}.input_layernorm")
-        yield from self.attention(index, f"{name}.self_attn", "branch")
-        yield from (self.norm("branch", "branch", f"{name}.post_attention_layernorm"), Add("residual", "branch"))
-        yield self.norm("normed", "residual", f"{name}.pre_feedforward_layernorm")
-        yield from self.feed_forward(index, f"{name}.mlp", "branch")
-        yield from (self.norm("branch", "branch", f"{name}.post_feedforward_layernorm"), Add("residual", "branch"))
-
-    def norm(self, out: str, source: str, name: str, size: int | None = None) -> RMSNorm:
-        return replace(super().norm(out, source, name, size), offset=0.0 if self.model.is_gguf else 1.0)
-
-    def window(self, index: int) -> int:
-        return self.window_if(index, (index + 1) % self.model.count("sliding_window_pattern", 6) != 0)
-
-    def rope(self, index: int) -> RopeParameters | None:
-        model, kind = self.model, "sliding_attention" if self.window(index) else "full_attention"
-        stated = (model.config.get("rope_parameters") or {}).get(kind) or {}
-        if self.window(index):
-            older = {"rope_theta": model.number("rope_local_base_freq", 1e4)}
-        else:
-            older = {"rope_theta": model.number("rope_theta", 1e6), **(model.config.get("rope_scaling") or {})}
-        return read_rope(model, self.head_size, older | stated)
-
-
-def _own_name(name: str) -> str:
-    return name.replace("model.language_model.", "model.").removeprefix("language_model.")
+    },
+    gguf=GgufNames(
+        "gemma3",
+        layer_tensors={
+            "post_attention_norm": "post_attention_layernorm",
+            "ffn_norm": "pre_feedforward_layernorm",
+            "post_ffw_norm": "post_feedforward_layernorm",
+        },
+        implied_config=_implied_by_gguf,
+    ),
+    unwrap=_text_model,
+)

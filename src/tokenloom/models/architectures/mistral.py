@@ -1,13 +1,26 @@
-"""Mistral: Llama, with a sliding window."""
+"""Mistral: as Llama, with a sliding window. Its GGUF files call themselves llama."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from tokenloom.models.architectures.builder import GraphBuilder
+from tokenloom.models.architectures.family import Family
+from tokenloom.models.architectures.layers import attention, embedding, lm_head, mlp, rms_norm, sliding_window
+from tokenloom.models.graph import Graph
+from tokenloom.models.rope import read_rope
 
-from tokenloom.models.architectures.llama import Llama
+
+def build(graph: GraphBuilder) -> Graph:
+    rope = read_rope(graph.model, graph.head_size)
+    table = embedding(graph, "residual")
+    for layer in range(graph.num_layers):
+        name = f"model.layers.{layer}"
+        window = sliding_window(graph, layer, slides_by_default=True)
+        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
+        attention(
+            graph, f"{name}.self_attn", "residual", "normed", layer=layer, rope=rope, window=window, accumulate=True
+        )
+        rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
+        mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+    rms_norm(graph, "model.norm", "normed", "residual")
+    return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-class Mistral(Llama):
-    defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
-
-    def window(self, index: int) -> int:
-        return self.window_if(index, True)
+FAMILY = Family(("mistral",), build, defaults={"sliding_window": 4096})

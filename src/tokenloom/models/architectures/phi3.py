@@ -1,25 +1,39 @@
-"""Phi-3 and Phi-4: Mistral, with neighbouring matrices stored as one."""
+"""Phi-3 and Phi-4: as Llama, with a sliding window, and neighbouring matrices stored as one."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from tokenloom.models.architectures.builder import GraphBuilder
+from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.layers import attention, embedding, lm_head, mlp, rms_norm, sliding_window
+from tokenloom.models.graph import Graph
+from tokenloom.models.rope import read_rope
 
-from tokenloom.models.architectures.llama import Steps
-from tokenloom.models.architectures.mistral import Mistral
-from tokenloom.models.graph import Linear
+
+def build(graph: GraphBuilder) -> Graph:
+    rope = read_rope(graph.model, graph.head_size)
+    table = embedding(graph, "residual")
+    for layer in range(graph.num_layers):
+        name = f"model.layers.{layer}"
+        window = sliding_window(graph, layer, slides_by_default=True)
+        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
+        attention(
+            graph,
+            f"{name}.self_attn",
+            "residual",
+            "normed",
+            layer=layer,
+            rope=rope,
+            window=window,
+            fused_qkv=True,
+            accumulate=True,
+        )
+        rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
+        mlp(graph, f"{name}.mlp", "residual", "normed", fused_gate_up=True, accumulate=True)
+    rms_norm(graph, "model.norm", "normed", "residual")
+    return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-class Phi3(Mistral):
-    defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5}
-
-    def queries_keys_values(self, name: str, sizes: dict[str, int]) -> Steps:
-        yield self._split(f"{name}.qkv_proj", sizes)
-
-    def gate_and_up(self, name: str, inner: int) -> Steps:
-        yield self._split(f"{name}.gate_up_proj", {"gate": inner, "up": inner})
-
-    def _split(self, name: str, sizes: dict[str, int]) -> Linear:
-        joined, targets, start = self.tensor(f"{name}.weight", sum(sizes.values()), self.width), {}, 0
-        for part, size in sizes.items():
-            targets[part] = joined.rows(start, size)
-            start += size
-        return Linear(targets, "normed")
+FAMILY = Family(
+    ("phi3",),
+    build,
+    defaults={"rms_norm_eps": 1e-5},
+    gguf=GgufNames("phi3", layer_tensors={"ffn_up": "mlp.gate_up_proj"}),
+)

@@ -1,14 +1,26 @@
-"""Qwen 2 and 2.5: Llama, with biases (which it finds by itself) and perhaps a window in the later layers."""
+"""Qwen 2 and 2.5: as Llama, with biases on Q, K and V, and perhaps a window in the later layers."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from tokenloom.models.architectures.builder import GraphBuilder
+from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.layers import attention, embedding, late_window, lm_head, mlp, rms_norm
+from tokenloom.models.graph import Graph
+from tokenloom.models.rope import read_rope
 
-from tokenloom.models.architectures.llama import Llama
+
+def build(graph: GraphBuilder) -> Graph:
+    rope = read_rope(graph.model, graph.head_size)
+    table = embedding(graph, "residual")
+    for layer in range(graph.num_layers):
+        name = f"model.layers.{layer}"
+        window = late_window(graph, layer)
+        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
+        attention(
+            graph, f"{name}.self_attn", "residual", "normed", layer=layer, rope=rope, window=window, accumulate=True
+        )
+        rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
+        mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+    rms_norm(graph, "model.norm", "normed", "residual")
+    return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-class Qwen2(Llama):
-    defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096, "max_window_layers": 28}
-
-    def window(self, index: int) -> int:
-        config = self.model.config
-        return self.window_if(index, index >= config["max_window_layers"]) if config.get("use_sliding_window") else 0
+FAMILY = Family(("qwen2",), build, defaults={"sliding_window": 4096, "max_window_layers": 28}, gguf=GgufNames("qwen2"))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.gguf.container import read_parts
-from tokenloom.models.gguf.naming import as_config, as_tensors
+from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 
 _SAMPLING = {
@@ -17,18 +17,19 @@ _SAMPLING = {
 
 
 def read_gguf(name: str, path: Path) -> Checkpoint:
-    first, metadata, tensors = read_parts(path)
+    files, metadata, tensors = read_parts(path)
     vocabulary = GgufVocabulary(name, metadata)
-    config = as_config(metadata, tensors)
+    config, tensors = translate(metadata, tensors)
     templates = {
         "default": metadata.get("tokenizer.chat_template"),
         "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
     }
     return Checkpoint(
         name=name,
-        path=first,
+        path=files[0].path,
         config=config,
-        tensors=as_tensors(config, tensors),
+        tensors=tensors,
+        files=files,
         tokenizer_json=vocabulary.tokenizer_json(),
         chat_templates={key: source for key, source in templates.items() if isinstance(source, str)},
         named_tokens=vocabulary.named_tokens(),

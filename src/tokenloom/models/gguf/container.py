@@ -4,8 +4,6 @@ The gguf package's own reader trusts those counts, and takes seconds over a larg
 """
 
 import math
-import mmap
-import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -13,34 +11,50 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tokenloom.errors import SetupError
-from tokenloom.models.checkpoint import Tensor, mapped
+from tokenloom.models.checkpoint import Tensor
+from tokenloom.models.split_files import PART, count_parts
+from tokenloom.models.weight_file import WeightFile
 
-PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_BUFFER_BYTES = 1 << 20
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MOST_ITEMS, _MOST_BYTES = 1 << 23, 1 << 28  # in one array, and in one string
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    """Reads a header from front to back."""
+
+    def __init__(self, file: WeightFile) -> None:
         self.at = 0
-        self._data = data
+        self._file = file
+        self._buffer = b""
+        self._buffer_start = 0
+
+    def take(self, size: int) -> bytes:
+        start = self.at - self._buffer_start
+        if start + size > len(self._buffer):
+            left = self._file.size - self.at
+            if size > left:
+                raise ValueError("its header ends early")
+            self._buffer = self._file.read(self.at, min(max(size, _BUFFER_BYTES), left)).tobytes()
+            self._buffer_start = self.at
+            start = 0
+        self.at += size
+        return self._buffer[start : start + size]
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{count}{code}", self._data, self.at)
-        self.at += count * struct.calcsize(code)
-        return values
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def count(self, most: int = _MOST_ITEMS) -> int:
-        value: int = self.numbers("Q")[0]
-        if value > min(most, len(self._data) - self.at):
-            raise ValueError(f"it claims {value} items where {len(self._data) - self.at} bytes are left")
+        value = int.from_bytes(self.take(8), "little")
+        left = self._file.size - self.at
+        if value > min(most, left):
+            raise ValueError(f"it claims {value} items where {left} bytes are left")
         return value
 
     def string(self) -> str:
-        length = self.count(_MOST_BYTES)
-        self.at += length
-        return self._data[self.at - length : self.at].decode(errors="replace")
+        return self.take(self.count(_MOST_BYTES)).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -53,36 +67,32 @@ class _Cursor:
         )
 
 
-def read_parts(path: Path) -> tuple[Path, dict[str, Any], dict[str, Tensor]]:
-    """The first part of the model that this file belongs to, its metadata, and every part's tensors."""
-    found = PART.search(path.name)
-    count = max(int(found[2]), 1) if found else 1
-    paths = [path.with_name(PART.sub(f"-{number:05}-of-{count:05}", path.name)) for number in range(1, count + 1)]
-    metadata, tensors = read_file(paths[0])
+def read_parts(path: Path) -> tuple[tuple[WeightFile, ...], dict[str, Any], dict[str, Tensor]]:
+    """The files of the model that this one is a part of, the first one's metadata, and the tensors of all."""
+    count = count_parts(path.name)
+    names = [PART.sub(f"-{number:05}-of-{count:05}", path.name) for number in range(1, count + 1)]
+    files = tuple(WeightFile(path.with_name(name)) for name in names)
+    metadata, tensors = _read_file(files[0])
     if metadata.get("split.count", 1) not in (0, count):
         raise SetupError(f"{path} is one of {metadata['split.count']} parts; they must keep their -0000N-of- names")
-    for other in paths[1:]:
-        tensors |= read_file(other)[1]
-    return paths[0], metadata, tensors
+    for other in files[1:]:
+        tensors |= _read_file(other)[1]
+    return files, metadata, tensors
 
 
-def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_file(file: WeightFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if file.read(0, min(file.size, 4)).tobytes() != b"GGUF":
+        raise SetupError(f"{file.path} is not a GGUF file (is it a Git LFS pointer, or a failed download?)")
     try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise SetupError(f"{path} is not a GGUF file (is it a Git LFS pointer, or a failed download?)")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _read(path, _Cursor(data), len(data))
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, struct.error, RecursionError) as error:
-        cause = "its header ends early" if isinstance(error, struct.error) else error
-        raise SetupError(f"{path} is truncated or corrupt: {cause}") from None
+        return _read_header(file)
+    except (ValueError, KeyError, RecursionError) as error:
+        raise SetupError(f"{file.path} is truncated or corrupt: {error}") from None
 
 
-def _read(path: Path, cursor: _Cursor, size: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    cursor = _Cursor(file)
     if (version := cursor.numbers("I", 2)[1]) not in (2, 3):
-        raise SetupError(f"{path} is GGUF version {version}; only 2 and 3, little-endian, are supported")
+        raise SetupError(f"{file.path} is GGUF version {version}; only 2 and 3, little-endian, are supported")
     tensor_count, entries = cursor.count(1 << 20), cursor.count(1 << 20)
     metadata = {cursor.string(): cursor.value(cursor.numbers("I")[0]) for _ in range(entries)}
     listed = []
@@ -99,7 +109,7 @@ def _read(path: Path, cursor: _Cursor, size: int) -> tuple[dict[str, Any], dict[
         kind = GGMLQuantizationType(code)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         length = math.prod(shape) // block * block_bytes
-        if shape[-1] % block or length == 0 or start + offset + length > size:
-            raise ValueError(f"the tensor {name[:80]!r} of shape {shape} does not fit in its {size} bytes")
-        tensors[name] = Tensor(name, kind.name, shape, mapped(path, start + offset, length))
+        if shape[-1] % block or length == 0 or start + offset + length > file.size:
+            raise ValueError(f"the tensor {name[:80]!r} of shape {shape} does not fit in its {file.size} bytes")
+        tensors[name] = Tensor(name, kind.name, shape, file.read, start + offset, length)
     return metadata, tensors

@@ -1,4 +1,4 @@
-"""GGUF's names for settings and tensors, turned into those of transformers."""
+"""GGUF's names for settings and tensors, turned into those of transformers. Each family adds its own exceptions."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.models.architectures import FAMILIES
+from tokenloom.models.architectures.family import GgufNames
 from tokenloom.models.checkpoint import Tensor
 
-_MODEL_TYPES = {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"} | {
-    name: name for name in ("llama", "qwen2", "qwen3", "smollm3", "phi3")
-}
 _SETTINGS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -52,75 +51,77 @@ _INNER = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
 }
-_INNER_OF = {
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3_text": {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
-}
-_ROTATES_NEIGHBOURS = ("llama", "smollm3")
-_GEMMA_27B_LAYERS = 62
 
 
-def as_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the tensors that the same model would have in transformers' format."""
     architecture = str(metadata.get("general.architecture"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    config: dict[str, Any] = {
-        "sliding_window": None,
-        "tie_word_embeddings": True,
-        "norm_topk_prob": True,
-        "rope_theta": 1e4,
-    }
+    config: dict[str, Any] = {"sliding_window": None, "tie_word_embeddings": True, "rope_theta": 1e4}
     config |= {ours: own[theirs] for theirs, ours in _SETTINGS.items() if theirs in own}
-    # Mixtral calls itself llama. A name that is not ours is marked, lest it happen to equal a model_type.
-    is_ours = architecture in _MODEL_TYPES and not (architecture == "llama" and config.get("num_experts"))
-    config["model_type"] = _MODEL_TYPES[architecture] if is_ours else f"{architecture} (GGUF)"
+    config["model_type"], names = _family(architecture, config)
     config["vocab_size"] = tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None
-    rope = {
-        ours: own[key]
-        for theirs, ours in _ROPE.items()
-        if own.get(key := f"rope.scaling.{theirs}") not in (None, "none", 0)
-    }
-    if "rope_factors_long.weight" in tensors and "rope_factors_short.weight" in tensors:
-        rope |= {f"{end}_factor": tensors[f"rope_factors_{end}.weight"].floats().tolist() for end in ("long", "short")}
-        rope |= {"rope_type": "longrope", "attention_factor": own.get("rope.scaling.attn_factor")}
-    config["rope_scaling"] = {"rope_type": "linear", **rope} if "factor" in rope or "rope_type" in rope else None
-    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
-    if (
-        type(width) is int
-        and type(heads) is int
-        and 0 < heads <= width
-        and type(config.setdefault("head_dim", width // heads)) is int
-    ):
-        head_size = max(config["head_dim"], 1)
+    config["rope_scaling"] = _rope_scaling(own, tensors)
+    if _has_usable_sizes(config):
+        config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+        config.setdefault("num_key_value_heads", config["num_attention_heads"])
         if type(rotated := own.get("rope.dimension_count")) is int:
-            config["partial_rotary_factor"] = (rotated + 0.5) / head_size
-        config.setdefault("num_key_value_heads", heads)
-        # The file does not say; libllama tells this one model by its depth too.
-        config["query_pre_attn_scalar"] = (
-            width // heads if config.get("num_hidden_layers") == _GEMMA_27B_LAYERS else head_size
-        )
-    if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
+            config["partial_rotary_factor"] = (rotated + 0.5) / config["head_dim"]  # the half survives rounding down
+        config |= names.implied_config(config)
+    pattern = own.get("attention.sliding_window_pattern")
+    if isinstance(pattern, list):
         config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     elif pattern:
         config["sliding_window_pattern"] = pattern
-    return config
+    return config, _renamed(tensors, names, config.get("head_dim"))
 
 
-def as_tensors(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    inner, renamed = _INNER | _INNER_OF.get(config["model_type"], {}), {}
+def _family(architecture: str, config: Mapping[str, Any]) -> tuple[str, GgufNames]:
+    """The model_type and the names. A type that is not ours is marked, lest it happen to equal one that is."""
+    is_mixtral = architecture == "llama" and config.get("num_experts")
+    for family in FAMILIES:
+        if family.gguf is not None and family.gguf.architecture == architecture and not is_mixtral:
+            return family.model_types[0], family.gguf
+    return f"{architecture} (GGUF)", GgufNames(architecture)
+
+
+def _has_usable_sizes(config: Mapping[str, Any]) -> bool:
+    """If not, the file is corrupt or has sizes for each layer, and is refused by name later."""
+    sizes = (config.get("hidden_size"), config.get("num_attention_heads"), config.get("head_dim", 1))
+    if not all(type(size) is int and size > 0 for size in sizes):
+        return False
+    return bool(config["num_attention_heads"] <= config["hidden_size"])
+
+
+def _rope_scaling(own: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    rope = {}
+    for theirs, ours in _ROPE.items():
+        if (value := own.get(f"rope.scaling.{theirs}")) not in (None, "none", 0):
+            rope[ours] = value
+    if "rope_factors_long.weight" in tensors and "rope_factors_short.weight" in tensors:
+        rope["rope_type"] = "longrope"
+        rope["long_factor"] = tensors["rope_factors_long.weight"].floats().tolist()
+        rope["short_factor"] = tensors["rope_factors_short.weight"].floats().tolist()
+        rope["attention_factor"] = own.get("rope.scaling.attn_factor")
+    if "factor" in rope or "rope_type" in rope:
+        return {"rope_type": "linear", **rope}
+    return None
+
+
+def _renamed(tensors: Mapping[str, Tensor], names: GgufNames, head_size: Any) -> dict[str, Tensor]:
+    inner = {**_INNER, **names.layer_tensors}
+    renamed = {}
     for name, tensor in tensors.items():
         module, _, suffix = name.rpartition(".")
         if module in _OUTER:
             name = f"{_OUTER[module]}.{suffix}"
         elif (found := re.fullmatch(r"blk\.(\d+)\.(\w+)", module)) and found[2] in inner:
-            name = f"model.layers.{found[1]}.{inner[found[2]]}" + (
-                "" if name.endswith("_exps.weight") else f".{suffix}"
-            )
-            if found[2] in ("attn_q", "attn_k") and config["model_type"] in _ROTATES_NEIGHBOURS:
-                tensor = _halves_apart(tensor, config.get("head_dim"))
+            is_stack = name.endswith("_exps.weight")  # transformers gives stacked experts no suffix
+            name = f"model.layers.{found[1]}.{inner[found[2]]}"
+            if not is_stack:
+                name += f".{suffix}"
+            if names.interleaves_rope and found[2] in ("attn_q", "attn_k"):
+                tensor = _halves_apart(tensor, head_size)
         renamed[name] = replace(tensor, name=name)
     return renamed
 
@@ -130,7 +131,8 @@ def _halves_apart(tensor: Tensor, head_size: Any) -> Tensor:
     if type(head_size) is not int or head_size < 2 or head_size % 2 or tensor.shape[0] % head_size:
         return tensor  # the architecture is going to refuse its shape
 
-    def read() -> NDArray[np.uint8]:
-        return tensor.read().reshape(tensor.shape[0] // head_size, head_size // 2, 2, -1).swapaxes(1, 2).ravel()
+    def read(offset: int, size: int) -> NDArray[np.uint8]:
+        pairs = tensor.read().reshape(tensor.shape[0] // head_size, head_size // 2, 2, -1)
+        return pairs.swapaxes(1, 2).ravel()[offset : offset + size]
 
-    return replace(tensor, read=read)
+    return replace(tensor, source=read, offset=0)

@@ -31,6 +31,8 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 
 
 class GgufVocabulary:
+    """A file's `tokenizer.ggml` keys. `foreign_kind` names the tokenizer if only libllama can run it."""
+
     def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
         self._name = name
         self._is_phi3 = metadata.get("general.architecture") == "phi3"

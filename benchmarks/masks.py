@@ -12,14 +12,17 @@ from statistics import mean, median
 
 import numpy as np
 
+from tokenloom import _kernels
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.decoding.sampler import Sampler
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import Options, OutputFormat
+from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer_file import TokenizerFile
 
 SIZE, STEPS = 256_000, 300
 SCHEMA = {"type": "object", "properties": {"story": {"type": "string"}}, "required": ["story"]}
@@ -37,7 +40,7 @@ def large_tokenizer() -> Tokenizer:
         if first + second not in vocab:
             vocab[first + second] = len(vocab)
             merges.append(f"{first} {second}" if isinstance(merges[0], str) else [first, second])
-    return Tokenizer(json.dumps(spec), SIZE, model.named_tokens)
+    return HfTokenizer(TokenizerFile(json.dumps(spec), model.named_tokens), SIZE)
 
 
 def report(name: str, seconds: list[float]) -> float:
@@ -68,7 +71,9 @@ def main() -> None:
     tokens = tokenizer.encode_fragment('{"story": "Once')
     for token in tokens:
         guide.accept(token)
-    sampler, rng = Sampler(OPTIONS, TokenRules(OPTIONS, tokenizer, True), 0, 0), np.random.default_rng(0)
+    kernels = _kernels.LogitKernels.on(_kernels.instruction_sets()[0])
+    sampler = Sampler(OPTIONS, TokenRules(OPTIONS, tokenizer, True), kernels, 0, 0)
+    rng = np.random.default_rng(0)
     closers, seconds = tokenizer.vocabulary.containing(['"', "\\"]), []
     for _ in range(STEPS):
         row = rng.standard_normal(SIZE, np.float32) * 3

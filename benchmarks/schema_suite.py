@@ -15,8 +15,9 @@ from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.errors import RequestError
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import OutputFormat
+from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.parser import ReplyLayout
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer_file import TokenizerFile
 
 
 def orders(value: Any) -> Iterator[Any]:
@@ -33,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     model = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = Tokenizer(model.tokenizer_json, model.count("vocab_size"), model.named_tokens)
+    tokenizer = HfTokenizer(TokenizerFile(model.tokenizer_json, model.named_tokens), model.count("vocab_size"))
     compiler, counts = GrammarCompiler(tokenizer), Counter[str]()
     for file in sorted(parser.parse_args().folder.glob("*.json")):
         for group in json.loads(file.read_text()):

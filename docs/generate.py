@@ -7,9 +7,9 @@ from pydantic.fields import FieldInfo
 
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli.flags import describe
-from tokenloom.engine.settings import Also, EngineSettings
 from tokenloom.options import Options
 from tokenloom.options.reading import SPELLINGS
+from tokenloom.serving.settings import Also, EngineSettings
 
 
 def code(names: list[str]) -> str:

@@ -5,7 +5,6 @@ from support import models
 from support.gguf_files import write_gguf
 from support.server import ROOT, serving
 from tokenloom.models.locate import locate
-from tokenloom.text.tokenizer import Tokenizer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -44,5 +43,4 @@ def thinker():
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    checkpoint = models.checkpoint(models.SMALL)
-    return Tokenizer(checkpoint.tokenizer_json, checkpoint.count("vocab_size"), checkpoint.named_tokens)
+    return models.tokenizer_of(models.SMALL)

@@ -7,14 +7,15 @@ from support import models
 from support.fake import outcome
 from support.gguf_files import write_gguf
 from tokenloom import _kernels
-from tokenloom.backends.protocol import Capacity, SamplingParams, Span
-from tokenloom.backends.torch import TorchBackend
-from tokenloom.engine.input_processor import InputProcessor, RawPrompt
-from tokenloom.engine.model import start_engine
-from tokenloom.engine.settings import EngineSettings
+from tokenloom.backends.ledger import MemoryLedger
+from tokenloom.backends.protocol import Capacity, DeviceSampling, Span
+from tokenloom.backends.torch import TorchBackend, _DeviceLogits
 from tokenloom.errors import UnsupportedError
 from tokenloom.options import Options
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.serving.input_processor import InputProcessor
+from tokenloom.serving.inputs import RawPrompt
+from tokenloom.serving.loading import start_engine
+from tokenloom.serving.settings import EngineSettings
 
 FIRST, SECOND = (np.random.default_rng(seed).integers(0, 300, 300).tolist() for seed in (1, 2))
 BACKENDS = [f"native {name} {kind}" for name in _kernels.instruction_sets() for kind in ("none", "q8_0", "q4_0")]
@@ -124,28 +125,45 @@ def test_drawing_on_the_device_follows_the_same_distribution(folder):
     for top_p, min_p in ((0.7, 0.0), (1.0, 0.3), (0.0, 0.0)):
         kept = weights * ((np.cumsum(weights) - weights <= top_p) & (weights >= min_p * weights[0]))
         drawn = [
-            output.draw(0, [SamplingParams(0.3, 20, top_p, min_p, fraction)])[0]
+            output.sample(0, [DeviceSampling(0.3, 20, top_p, min_p, fraction)])[0]
             for fraction in np.arange(0.5, 200) / 200
         ]
         assert np.allclose([drawn.count(token) / 200 for token in order], kept / kept.sum(), atol=0.01)
 
 
-def test_plain_requests_leave_the_logits_on_the_device(folder, monkeypatch):
-    model, texts = models.checkpoint(folder), []
-    for samples_on_device in (False, True):
-        backend, settings = TorchBackend(model, Capacity(), "cpu", 2, samples_on_device), EngineSettings(model="tiny")
-        if samples_on_device:
-            monkeypatch.setattr(backend, "logits", None)
-        engine = start_engine(backend, settings)
-        input_processor = InputProcessor(
-            Tokenizer(model.tokenizer_json, 300), None, 200, settings, {}, Options(), engine.stats
+def answers(folder, samples_on_device, requests, watch=lambda backend: None):
+    backend = TorchBackend(models.checkpoint(folder), Capacity(200), "cpu", 2, samples_on_device)
+    watch(backend)
+    settings = EngineSettings(model="tiny")
+    inputs = InputProcessor(models.tokenizer_of(folder), None, backend.traits, settings, {}, Options())
+    engine = start_engine(backend, settings, MemoryLedger().open("tiny", 0))
+    streams = [engine.submit(inputs.prepare([RawPrompt([5, 6] * 9)], options).request) for options in requests]
+    results = [outcome(stream) for stream in streams]
+    engine.stop()
+    return results
+
+
+def test_a_request_is_sampled_on_the_device_whatever_is_beside_it(folder, monkeypatch):
+    plain = Options(temperature=0, max_tokens=30, n=2, ignore_eos=True)
+    biased = Options(max_tokens=40, logit_bias={"40": 100}, seed=1)  # with a seed it gets no drafts: a row is a token
+    expected = answers(folder, False, [plain, biased])
+    copied = []
+
+    def count_copied_rows(backend):
+        real = _DeviceLogits.logits
+        monkeypatch.setattr(
+            _DeviceLogits,
+            "logits",
+            lambda self, start, stop, allowed: copied.append(stop - start) or real(self, start, stop),
         )
-        texts.append(
-            outcome(
-                engine.submit(
-                    input_processor.prepare([RawPrompt([5, 6] * 9)], Options(temperature=0, max_tokens=30, n=2)).choices
-                )
-            )
-        )
-        engine.stop()
-    assert texts[0] == texts[1]
+
+    assert answers(folder, True, [plain, biased], count_copied_rows) == expected
+    assert sum(copied) == 40
+
+
+@pytest.mark.parametrize(("fields", "drafts"), [({}, True), ({"seed": 1}, False), ({"temperature": 0}, False)])
+def test_drafts_cannot_change_an_answer_that_should_repeat(folder, fields, drafts):
+    traits = TorchBackend(models.checkpoint(folder), Capacity(200), "cpu", 2).traits
+    inputs = InputProcessor(models.tokenizer_of(folder), None, traits, EngineSettings(model="tiny"), {}, Options())
+    prepared = inputs.prepare([RawPrompt([5])], Options(prediction="a", **fields))
+    assert prepared.ignored == (() if drafts else ("prediction",))

@@ -13,7 +13,7 @@ from tokenloom.api.access import read_keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli import main
 from tokenloom.cli.flags import SettingSources
-from tokenloom.engine.settings import EngineSettings
+from tokenloom.serving.settings import EngineSettings
 
 
 def read(*arguments):

@@ -11,16 +11,16 @@ from support import models, protocols
 from support.client import CAT, CHAT, TEXT, force, together, user
 from support.protocols import RESPONSES
 from support.server import serving
-from tokenloom.cluster.routing import ReplicaRouter, fingerprints
+from tokenloom.cluster.routing import ReplicaRouter, prefix_hashes
 
 
 def test_a_conversation_returns_unless_its_replica_is_overloaded_or_gone():
     router, talk = ReplicaRouter(3, 2, by_prefix=True), [{"role": "system", "content": "s"}, *user("a")]
-    home = router.pick(fingerprints("key", {"messages": talk}), [0, 1, 2])
-    later = fingerprints("key", {"messages": [*talk, *user("b")]})
+    home = router.pick(prefix_hashes("key", {"messages": talk}), [0, 1, 2])
+    later = prefix_hashes("key", {"messages": [*talk, *user("b")]})
     router.load[home] = 2
     assert (
-        router.pick(later, [0, 1, 2]) == home != router.pick(fingerprints("other key", {"messages": talk}), [0, 1, 2])
+        router.pick(later, [0, 1, 2]) == home != router.pick(prefix_hashes("other key", {"messages": talk}), [0, 1, 2])
     )
     router.load[home] = 3
     moved = router.pick(later, [0, 1, 2])

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.fake import CONTEXT, outcome, rig
-from tokenloom.engine.input_processor import RawPrompt
+from support.waiting import eventually
 from tokenloom.errors import EngineError, OverloadedError
 from tokenloom.events import Finish
 from tokenloom.options import Options, OutputFormat
+from tokenloom.serving.inputs import RawPrompt
 
 STEMS = [[], [1, 2, 3] * 3, [1, 2, 3] * 12, [4, 4, 1, 2] * 5]
 prompts = st.builds(
@@ -41,10 +42,11 @@ def watch_pages(made):
     """Checks before every step that the books balance, and that nothing shared is written."""
 
     def check(spans):
-        pages, running = made.scheduler.pages, made.scheduler.running
+        cache, running = made.scheduler.cache, made.scheduler.running
+        pages = cache.pool
         holders = Counter(page.id for sequence in running for page in sequence.pages)
         assert all(page.users == holders[page.id] for sequence in running for page in sequence.pages)
-        assert pages.available == pages.count - len(holders)
+        assert cache.num_available == pages.count - len(holders)
         for span in spans:
             written = span.pages[span.start // pages.page_tokens : pages.needed(span.start + len(span.tokens))]
             assert all(holders[page] == 1 for page in written)
@@ -70,18 +72,27 @@ def hold_first_step(made):
     running=st.integers(1, 6),
     budget=st.sampled_from([1, 5, 32, 1000]),
     speculation=st.booleans(),
+    rollback=st.sampled_from([True, True, True, False]),
     hang_ups=st.sets(st.integers(0, 5), max_size=2),
 )
 def test_any_load_gives_the_outputs_of_running_alone(
-    requests, page_tokens, spare, idle, running, budget, speculation, hang_ups
+    requests, page_tokens, spare, idle, running, budget, speculation, rollback, hang_ups
 ):
     expected = []
     for request in requests:
         with rig(idle=0, running=1) as alone:
             expected.append(outcome(alone.submit(*request)))
+    if not rollback:  # such a backend holds each sequence whole
+        page_tokens = CONTEXT
     pages = CONTEXT // page_tokens + spare
     with rig(
-        page_tokens=page_tokens, pages=pages, idle=idle, running=running, budget=budget, speculation=speculation
+        page_tokens=page_tokens,
+        pages=pages,
+        idle=idle,
+        running=running,
+        budget=budget,
+        speculation=speculation,
+        rollback=rollback,
     ) as made:
         watch_pages(made)
         gate = hold_first_step(made)
@@ -93,8 +104,9 @@ def test_any_load_gives_the_outputs_of_running_alone(
             else:
                 assert outcome(stream) == expected[index]
         assert outcome(made.submit(*requests[0])) == expected[0]  # now from the cache
+        eventually(lambda: made.engine.is_idle)
     assert made.engine.failure is None
-    assert made.scheduler.pages.available == pages and not made.scheduler.running and not made.scheduler.waiting
+    assert made.scheduler.cache.num_available == pages and not made.scheduler.running and not made.scheduler.waiting
 
 
 def test_a_full_cache_preempts_and_drafts_are_used():
@@ -173,12 +185,11 @@ def test_a_full_queue_refuses_at_once():
 
 def test_a_dead_engine_fails_every_request_and_says_so():
     with rig() as made:
-        told = threading.Event()
-        made.engine.on_failure = told.set
         made.backend.before_step = lambda spans: 1 / 0
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             outcome(made.submit([RawPrompt([1])], Options()))
-        assert told.wait(10)
+        assert "ZeroDivisionError" in made.engine.failure
+        eventually(lambda: made.backend.closed and not made.account.ledger.accounts)
         with pytest.raises(EngineError):
             made.submit([RawPrompt([1])], Options())
 
@@ -188,5 +199,7 @@ def test_banned_strings_never_appear_under_any_tokenization(banned, seed):
     with rig(speculation=True) as made:
         asked = Options(banned_strings=banned, seed=seed, max_tokens=40, temperature=2, min_tokens=10)
         text = outcome(made.submit([RawPrompt([1])], asked))[0]["text"]
-    dead_end = any(all(any(ban in text[:i] + c for ban in banned) for c in "abcd") for i in range(len(text)))
-    assert len(text) >= 10 and (dead_end or not any(ban in text for ban in banned))
+    assert len(text) >= 10
+    for end in range(1, len(text) + 1):
+        if text[:end].endswith(tuple(banned)):  # it may stand only where every letter would have completed one
+            assert all((text[: end - 1] + letter).endswith(tuple(banned)) for letter in "abcd"), text

@@ -20,7 +20,8 @@ from tokenloom.cli import main
 from tokenloom.errors import SetupError
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.shield import Author
+from tokenloom.text.tokenizer_file import TokenizerFile
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 100).tolist()
 TEXTS = [models.PROSE[:3000], "It's  3.14159 —\tnaïve 你好 🦊🦊\n\n  x=1;   <|im_end|> I'LL ²³ ١٢\r\n "]
@@ -38,13 +39,8 @@ def small(tmp_path_factory):
     return write_gguf(locate(models.SMALL), tmp_path_factory.mktemp("small") / "small.gguf", "Q8_0")
 
 
-def tokenizer_of(path):
-    model = models.checkpoint(path)
-    return Tokenizer(model.tokenizer_json, model.count("vocab_size"), model.named_tokens, model.end_tokens)
-
-
 def test_a_real_file_tokenizes_and_answers(small, tokenizer):
-    assert [tokenizer_of(small).encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
+    assert [models.tokenizer_of(small).encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
     with serving(small) as client:
         assert (
             "Paris"
@@ -125,7 +121,7 @@ def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, mo
     ],
 )
 def test_a_bad_file_gives_one_clear_line(tiny, tmp_path, change, message, capsys, monkeypatch):
-    monkeypatch.setattr("tokenloom.backends.extras.SUPPORTED", {"llamacpp": {"not-installed": ("1", "2")}})
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: ['not-installed>=1; extra == "llamacpp"'])
     path = write_gguf(tiny, tmp_path / "a.gguf")
     path.write_bytes(change(path.read_bytes()))
     assert main(["serve", str(path), "--port", "0"]) == 1
@@ -147,7 +143,7 @@ def test_a_fuzzed_header_loads_or_is_refused(tiny, tiny_bytes, changes):
     (tiny / "fuzzed.gguf").write_bytes(data)
     try:
         backend = models.native(tiny / "fuzzed.gguf", threads=1)
-        tokenizer_of(tiny / "fuzzed.gguf")
+        models.tokenizer_of(tiny / "fuzzed.gguf")
     except SetupError as error:
         assert str(error)
     else:
@@ -156,13 +152,12 @@ def test_a_fuzzed_header_loads_or_is_refused(tiny, tiny_bytes, changes):
 
 @pytest.mark.extras
 def test_our_tokenizer_equals_libllamas(small):
-    from tokenloom.backends.llamacpp import LlamaCppBackend
     from tokenloom.backends.llamacpp_tokenizer import LlamaCppTokenizer
 
-    model, ours = models.checkpoint(small), tokenizer_of(small)
-    theirs = LlamaCppTokenizer(model, LlamaCppBackend(model, Capacity(64, 1), 1, 0))
+    model, ours = models.checkpoint(small), models.tokenizer_of(small)
+    theirs = LlamaCppTokenizer(model, TokenizerFile(model.tokenizer_json, model.named_tokens))
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
-    assert 2 not in theirs.encode_shielded(theirs.shield("a<|im_end|>", True))
+    assert 2 not in theirs.encode_shielded(theirs.shield.apply("a<|im_end|>", Author.USER, 1000))
 
 
 @pytest.mark.extras

@@ -18,7 +18,10 @@ def llm():
 
 
 def test_a_batch_equals_its_members_and_a_stream(llm):
-    prompts, options = ["Name a fruit.", user("Name a town."), "Name a bird."], {"seed": 1, "max_tokens": 6}
+    prompts, options = (
+        ["What is a pear?", user("Write a poem."), "What is 2 + 2?"],
+        {"seed": 1, "max_tokens": 8, "top_k": 3},
+    )
     batch = [answer.text for answer in llm.chat(prompts, **options)]
     assert (
         batch

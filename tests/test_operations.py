@@ -8,6 +8,7 @@ import pytest
 from support import models
 from support.client import CHAT, PING, TEXT, record, tool, user
 from support.server import serving
+from support.waiting import eventually
 
 LIMITS = {
     "body-size": 50000,
@@ -21,6 +22,9 @@ LIMITS = {
     "logprobs": 3,
     "template-output": 9000,
     "queue": 2,
+    "json-values": 3000,
+    "total-logprobs": 5000,
+    "output-tokens": 1900,
     "num-seqs": 1,
 }
 
@@ -45,6 +49,11 @@ def limited():
         ({"guided_regex": "a" * 900}, 400, 900),
         ({"logprobs": True, "top_logprobs": 4}, 400, 3),
         ({"messages": user("a" * 9000)}, 400, 9000),
+        ({"metadata": [[]] * 1500}, 400, 3000),
+        ({"logprobs": True, "top_logprobs": 3, "n": 2, "max_tokens": 700}, 400, 5000),
+        ({"messages": user(" cat" * 700), "prompt_logprobs": 3, "n": 2}, 400, 5000),
+        ({"min_tokens": 1901, "max_tokens": ...}, 400, 1900),
+        ({"n": 4}, 400, 3),  # it could never fit the queue, so a 429 would only make the client try again
     ],
 )
 def test_past_a_limit_the_answer_names_it(limited, fields, status, number):
@@ -68,7 +77,7 @@ def test_a_full_queue_is_a_429(limited):
 
 def test_the_log_has_each_requests_id_and_none_of_its_text(limited):
     request_id = limited.post(TEXT, prompt="private words", max_tokens=2).headers["x-request-id"]
-    limited.http.get("/health")
+    eventually(lambda: request_id in limited.log.read_text())
     log = limited.log.read_text()
     (line,) = (line for line in map(json.loads, log.splitlines()) if line.get("id") == request_id)
     assert (line["status"], line["completion_tokens"]) == (200, 2) and "private" not in log and limited.key not in log

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom import _kernels
 from tokenloom.decoding import penalties
 from tokenloom.decoding.logits import mask_of
 from tokenloom.decoding.rules import TokenRules
@@ -13,6 +14,7 @@ from tokenloom.options import Options
 
 HISTORY = np.array([5, 6, 7, 5, 9, 9, 6, 9])
 PROMPT = 3
+KERNELS = _kernels.LogitKernels.on(_kernels.instruction_sets()[0])
 
 
 def softmax(logits):
@@ -77,7 +79,7 @@ def reference(logits, o, allowed):
 
 def sampler_for(tokenizer, **fields):
     options = Options(seed=1, **fields)
-    return options, Sampler(options, TokenRules(options, tokenizer, constrained=False), 0, PROMPT)
+    return options, Sampler(options, TokenRules(options, tokenizer, constrained=False), KERNELS, 0, PROMPT)
 
 
 def row(tokenizer, seed):

@@ -1,7 +1,6 @@
 """Tokenizing, chat templates and stops."""
 
 import itertools
-import json
 
 import pytest
 import tokenizers
@@ -14,11 +13,11 @@ from tokenloom.errors import RequestError
 from tokenloom.events import Token
 from tokenloom.models.locate import locate
 from tokenloom.options import Options, Tool
-from tokenloom.text.chat import Chat
-from tokenloom.text.stops import Detokenizer
+from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.string_matcher import StringMatcher
 from tokenloom.text.template import Template, TemplateRefusal
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer_file import TokenizerFile
 
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -41,7 +40,7 @@ def theirs():
 
 
 def chat_for(name, tokenizer):
-    return Chat({"default": Template(models.chat_template(name))}, tokenizer)
+    return models.chat_with(models.chat_template(name), tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +86,7 @@ def test_a_message_can_be_continued(tokenizer):
 def with_markup():
     base = tokenizers.Tokenizer.from_str(models.checkpoint(models.SMALL).tokenizer_json)
     base.add_tokens(["<think>", "</tool_response>"])
-    return Tokenizer(base.to_str(), base.get_vocab_size())
+    return HfTokenizer(TokenizerFile(base.to_str()), base.get_vocab_size())
 
 
 @given(
@@ -138,7 +137,7 @@ def test_a_template_is_sandboxed_and_bounded(source):
 
 def test_a_templates_own_refusal_is_the_clients_error(tokenizer):
     with pytest.raises(RequestError, match="no thanks"):
-        Chat({"default": Template("{{ raise_exception('no thanks') }}")}, tokenizer).render(TALK, Options())
+        models.chat_with("{{ raise_exception('no thanks') }}", tokenizer).render(TALK, Options())
 
 
 def sentencepiece():
@@ -149,7 +148,7 @@ def sentencepiece():
     base.normalizer = tokenizers.normalizers.Sequence(
         [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
     )
-    return Tokenizer(json.dumps(json.loads(base.to_str())), len(pieces), {"bos_token": "<s>"})
+    return HfTokenizer(TokenizerFile(base.to_str(), {"bos_token": "<s>"}), len(pieces))
 
 
 @given(st.binary(max_size=12) | st.text("ab <s>é🦊▁", max_size=12).map(str.encode))

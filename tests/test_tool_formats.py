@@ -15,11 +15,9 @@ from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.events import CallPiece, Reasoning, Text
 from tokenloom.options import Options, OutputFormat, Tool
-from tokenloom.text.chat import Chat
 from tokenloom.text.messages import tool_call
 from tokenloom.text.parser import ReplyLayout, ReplyParser
 from tokenloom.text.reasoning import STYLES
-from tokenloom.text.template import Template
 from tokenloom.text.tool_formats import FORMATS
 from tokenloom.text.tool_formats.qwen3_coder import AFTER_VALUE
 
@@ -83,7 +81,7 @@ def written(shape, calls):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_what_the_template_writes_is_accepted_and_read_back(template, tokenizer, compiler):
-    chat = Chat({"default": Template(models.chat_template(template))}, tokenizer)
+    chat = models.chat_with(models.chat_template(template), tokenizer)
     shape = chat.tool_format
     assert shape.name == TEMPLATES[template]
     calls = CALLS if shape.separator else CALLS[:1]

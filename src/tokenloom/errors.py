@@ -28,3 +28,18 @@ class EngineError(TokenloomError):
 
 class OverloadedError(TokenloomError):
     """The server is too busy; the same request may work later."""
+
+
+def forget_frames(error: BaseException) -> None:
+    """Cuts an error loose from the stack that raised it. Call it once the error has been logged.
+
+    A traceback holds every local variable of its frames, a request's body among them, and often in a cycle that only
+    the garbage collector would break.
+    """
+    linked = (error.__cause__, error.__context__)
+    error.__traceback__ = None
+    error.__cause__ = None
+    error.__context__ = None
+    for other in linked:
+        if other is not None:
+            forget_frames(other)

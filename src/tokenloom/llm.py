@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self, overload
 
 from pydantic import BaseModel, ValidationError
 
-from tokenloom.engine.input_processor import Conversation, RawPrompt
-from tokenloom.engine.model import load_model
-from tokenloom.engine.settings import EngineSettings
 from tokenloom.engine.stream import EventStream
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
 from tokenloom.options import Body, read_options
 from tokenloom.progress import progress_bar
+from tokenloom.serving.inputs import Conversation, RawPrompt
+from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.settings import EngineSettings
 from tokenloom.text.messages import read_messages
 
 Messages = Sequence[Mapping[str, Any]]
@@ -24,12 +24,16 @@ Schema = type[BaseModel] | Mapping[str, Any]
 
 
 class ToolCall(NamedTuple):
+    """A call of a tool. `arguments` is JSON text."""
+
     name: str
     arguments: str
 
 
 @dataclass
 class Answer:
+    """All that the model gave for one prompt."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -52,8 +56,8 @@ class LLM:
         except ValidationError as error:
             raise SetupError(f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}") from None
         with progress_bar(f"Loading {model}") as progress:
-            self._model = load_model(checked, progress)
-        self._at_once = checked.max_choices
+            self._model = ModelLoader(checked).load(progress)
+        self._at_once = min(checked.max_choices, self._model.engine.max_choices)
 
     @overload
     def chat(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Answer: ...
@@ -93,11 +97,12 @@ class LLM:
                 yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
 
     def close(self) -> None:
-        self._model.engine.stop()
+        """Frees the model's memory. Calls that are still open, on other threads, get an error."""
+        self._model.close()
 
     def __del__(self) -> None:
         if hasattr(self, "_model"):
-            self._model.engine.stop(0)
+            self._model.close(0)
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +122,7 @@ class LLM:
         )
         body = Body({**fields, **shape})
         name = body.optional("model", str) or self._model.name
-        if name not in (self._model.name, *self._model.loras):
+        if name not in (self._model.name, *self._model.settings.loras):
             raise RequestError(f"no adapter is named {name!r}", "model")
         model = self._model.variant(name)
         options = read_options(body, model.defaults)
@@ -125,10 +130,10 @@ class LLM:
             raise RequestError(f"{unknown[0]} is not an option", unknown[0])
         if options.n != 1:
             raise RequestError("for several answers, pass the prompt several times", "n")
-        prepared = model.input_processor.prepare(inputs, options, None, model.lora_id)
+        prepared = model.prepare(inputs, options)
         if prepared.ignored:
             warnings.warn(f"these have no effect here: {', '.join(prepared.ignored)}", stacklevel=4)
-        return model.engine.submit(prepared.choices)
+        return model.engine.submit(prepared.request)
 
     def _run(
         self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
@@ -139,7 +144,8 @@ class LLM:
                 with closing(self._submit(inputs[first : first + self._at_once], schema, fields)) as stream:
                     for event in (event for batch in stream for event in batch):
                         _fold(answers[first + event.choice], event, schema)
-                        done += isinstance(event, Finish)
+                        if isinstance(event, Finish):
+                            done += 1
                         if len(inputs) > 1:
                             progress(done / len(inputs))
         return answers

@@ -3,7 +3,8 @@
 import pytest
 
 from support.client import CAT, CHAT, DOG, EOS, FLAG, GREEN, TEXT, force, json_format, together, valid
-from tokenloom.decoding.processors import ProcessorKind, load_processors
+from tokenloom.decoding.processor_loading import load_processors
+from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.errors import SetupError
 
 

@@ -1,5 +1,7 @@
 """/v1/responses, against the SDK and its types."""
 
+import json
+
 import httpx
 import openai
 import pydantic
@@ -9,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from support.client import CAT, FLAG, force, valid
 from support.protocols import RESPONSES, events, post
 from tokenloom.api.errors import HttpError
-from tokenloom.api.responses.store import ResponseStore
+from tokenloom.api.responses.store import ResponseStore, Turn
 
 LAMP = {"type": "function", "name": "set_lamp", "parameters": FLAG}
 CODE = {
@@ -104,12 +106,34 @@ def test_a_failure_in_mid_stream_is_response_failed(server):
     assert pydantic.TypeAdapter(ResponseStreamEvent).validate_python(last).response.error.code == "server_error"
 
 
+def put(store, key, name, previous=None, text="x" * 20):
+    earlier = store.get(key, previous).turn if previous else None
+    messages = json.dumps([{"role": "user", "content": text}]).encode()
+    store.put(key, {"id": name}, Turn(earlier, len(earlier.conversation()) if earlier else 0, messages))
+
+
 def test_the_store_is_bounded_in_bytes_and_age():
-    small, brief = ResponseStore(100, 1000), ResponseStore(1000, -1)
+    small, brief = ResponseStore(150, 1000), ResponseStore(1000, -1)
     for name in "abc":
         for store in (small, brief):
-            store.put("key", {"id": name, "text": "x" * 20}, [])
-    assert small.get("key", "c").response["id"] == "c"
+            put(store, "key", name)
+    assert json.loads(small.get("key", "c").response)["id"] == "c"
     for store, name in ((small, "a"), (brief, "c")):
         with pytest.raises(HttpError):
             store.get("key", name)
+
+
+def test_a_chain_is_stored_once_and_survives_the_loss_of_its_start():
+    store = ResponseStore(120_000, 1000)
+    for turn in range(100):
+        put(store, "key", f"r{turn}", turn and f"r{turn - 1}", f"{turn:1000}")
+    store.get("key", "r0", delete=True)
+    assert [int(message["content"]) for message in store.get("key", "r99").turn.conversation()] == list(range(100))
+
+
+def test_a_key_that_fills_the_store_loses_only_its_own():
+    store = ResponseStore(1000, 1000)
+    put(store, "modest", "mine")
+    for number in range(100):
+        put(store, "greedy", f"r{number}")
+    assert store.get("modest", "mine") and store.get("greedy", "r99")

@@ -11,6 +11,11 @@ from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
 from tokenloom.models.architectures import build_graph
 from tokenloom.models.locate import locate, open_checkpoint
+from tokenloom.text.chat import Chat
+from tokenloom.text.chat_format import detect_chat_format
+from tokenloom.text.hf_tokenizer import HfTokenizer
+from tokenloom.text.template import Template
+from tokenloom.text.tokenizer_file import TokenizerFile
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = topics["execmodel"]
@@ -35,6 +40,16 @@ def checkpoint(model):
 
 def native(model, quantization="none", **settings):
     return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(1024), quantization, **settings)
+
+
+def tokenizer_of(model, markers=()):
+    stored = checkpoint(model)
+    file = TokenizerFile(stored.tokenizer_json, stored.named_tokens, stored.end_tokens)
+    return HfTokenizer(file, stored.count("vocab_size"), markers)
+
+
+def chat_with(source, tokenizer):
+    return Chat(detect_chat_format({"default": Template(source)}, tokenizer.named_tokens), tokenizer)
 
 
 def chat_template(name):

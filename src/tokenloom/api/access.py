@@ -10,18 +10,16 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenloom.api.bodies import json_response
-from tokenloom.api.errors import HttpError, error_body
+from tokenloom.api.errors import HttpError
+from tokenloom.api.protocols import PUBLIC_PATHS, protocol_for
 from tokenloom.api.settings import ServerSettings
 from tokenloom.errors import SetupError
 from tokenloom.files import read_text
 
-HEALTH_PATHS = ("/health", "/v1/health")
 
-
-def is_public(path: str) -> bool:
-    """Every other path needs a key. The playground's files hold no data; the page asks for the key itself."""
-    return path in (*HEALTH_PATHS, "/") or path.startswith("/playground/")
+def _is_playground(path: str) -> bool:
+    """Its files hold no data, so they need no key; the page asks for the key itself."""
+    return path == "/" or path.startswith("/playground/")
 
 
 def is_loopback(host: str) -> bool:
@@ -57,7 +55,7 @@ class Access:
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"]
         owner = self._owner(headers)
-        if path in HEALTH_PATHS or (owner is None and is_public(path)):
+        if path in PUBLIC_PATHS or (owner is None and _is_playground(path)):
             error = None
         elif owner is None:
             message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`"
@@ -65,7 +63,7 @@ class Access:
         else:
             error = None if self._digests else self._foreign_page(headers)
         if error is not None:
-            return await json_response(error_body(error, path), error.status, error.headers)(scope, receive, send)
+            return await protocol_for(path).error_response(error)(scope, receive, send)
         return await self._app({**scope, "owner": owner}, receive, send)
 
     def _foreign_page(self, headers: Headers) -> HttpError | None:

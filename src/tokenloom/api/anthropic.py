@@ -5,17 +5,24 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokenloom.api.errors import HttpError, anthropic_error
-from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
-from tokenloom.engine.input_processor import Conversation
-from tokenloom.engine.model import Model
-from tokenloom.errors import RequestError
+from tokenloom.api import schemas
+from tokenloom.api.anthropic_reading import given_options, read_message, read_system
+from tokenloom.api.bodies import Json
+from tokenloom.api.errors import HttpError
+from tokenloom.api.service import Call
+from tokenloom.api.tokens import about_model, tokenizable
+from tokenloom.api.wire import (
+    Endpoint,
+    ProtocolAdapter,
+    WireProtocol,
+    named_event,
+    refuse_unanswerable,
+    server_sent_events,
+)
 from tokenloom.events import CallPiece, Event, Finish, Piece, Prompt, Reasoning
-from tokenloom.options import Body, Tool, ToolChoice, read_options
-from tokenloom.options.formats import each_format, only_format, typed_format
-from tokenloom.options.reading import Found
-from tokenloom.options.tools import read_tool
-from tokenloom.text.messages import Message, read_content, read_part, read_role, tool_call
+from tokenloom.options import Body, read_options
+from tokenloom.serving.inputs import Conversation
+from tokenloom.serving.model import Model
 
 _BOOKKEEPING = (
     "model",
@@ -26,9 +33,6 @@ _BOOKKEEPING = (
     "user_profile_id",
     "workspace_id",
 )
-# Claude Code starts its system prompt with this and a changing hash, which would spoil every prefix.
-BILLING_LINE = "x-anthropic-billing-header:"
-_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each type of block: the type of its deltas, and their field.
 _DELTAS = {
@@ -38,28 +42,27 @@ _DELTAS = {
 }
 
 
-class MessagesAdapter(NamedEvents):
-    def __init__(self, body: Body, model: Model, owner: str) -> None:
+class MessagesAdapter(ProtocolAdapter):
+    """Messages with blocks in; blocks of thinking, text and tool use out."""
+
+    def __init__(self, body: Body, model: Model, call: Call | None = None) -> None:
         body.accept(_BOOKKEEPING)
         self.streams = bool(body.optional("stream", bool))
         body.required("messages", list)
-        messages = [{"role": "system", "content": system}] if (system := _read_system(body)) else []
-        messages += [message for item in body.each("messages") for message in _read_message(item)]
+        messages = [{"role": "system", "content": system}] if (system := read_system(body)) else []
+        messages += [message for item in body.each("messages") for message in read_message(item)]
         self.inputs = [Conversation(messages)]
         is_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         thinking, defaults = (
             body.inner("thinking"),
             {**model.defaults, **({"continue_final_message": True} if is_prefill else {})},
         )
-        self.options = read_options(body, defaults, _given(body, thinking))
-        if (
-            (mode := thinking.optional("type", str))
-            and model.input_processor.chat
-            and model.input_processor.chat.knows("enable_thinking")
-        ):
+        self.options = read_options(body, defaults, given_options(body, thinking))
+        if (mode := thinking.optional("type", str)) and model.chat and model.chat.knows("enable_thinking"):
             variables = {**self.options.chat_template_kwargs, "enable_thinking": mode != "disabled"}
             self.options = self.options.model_copy(update={"chat_template_kwargs": variables})
         refuse_unanswerable(self.options, "n", "logprobs", "logprobs_mode", "prompt_logprobs")
+        self._context = model.context
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -79,13 +82,16 @@ class MessagesAdapter(NamedEvents):
             return ()
         if not isinstance(event, Finish):
             return list(self._add(event))
-        stop, usage = event.stop if isinstance(event.stop, str) else None, event.usage
-        is_full = (
-            event.reason == "length"
-            and not self.options.close_json
-            and usage.completion_tokens < (self.options.max_tokens or 0)
-        )
-        reason = "stop_sequence" if stop else "model_context_window_exceeded" if is_full else _REASONS[event.reason]
+        stop = event.stop if isinstance(event.stop, str) else None
+        usage = event.usage
+        fills_context = usage.prompt_tokens + usage.completion_tokens >= self._context
+        is_below_cap = usage.completion_tokens < (self.options.max_tokens or 0)
+        if stop:
+            reason = "stop_sequence"
+        elif event.reason == "length" and fills_context and is_below_cap and not self.options.close_json:
+            reason = "model_context_window_exceeded"
+        else:
+            reason = _REASONS[event.reason]
         self._ending = {"stop_reason": reason, "stop_sequence": stop}
         self._usage = _usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         return list(self._stop_block())
@@ -100,9 +106,6 @@ class MessagesAdapter(NamedEvents):
             for block, texts in self._blocks
         ]
         return {**self._message, "content": content, **self._ending, "usage": self._usage}
-
-    def failure(self, error: HttpError) -> Iterable[Json]:
-        return [anthropic_error(error)]
 
     def _add(self, piece: Piece) -> Iterator[Json]:
         block: Json | None = None
@@ -148,85 +151,48 @@ def _parsed(arguments: str) -> Any:
         return {}
 
 
-def _read_system(body: Body) -> str:
-    if not isinstance(body.take("system"), list):
-        return read_content(body, "system")
-    texts = []
-    for block in body.each("system"):
-        if (text := read_part(block)).startswith(BILLING_LINE) and "\n" not in text.strip():
-            block.drop()
-        else:
-            texts.append(text)
-    return "\n".join(texts)
+def _count_tokens(body: Body, model: Model) -> Json:
+    adapter = MessagesAdapter(body, model)
+    (conversation,) = adapter.inputs
+    assert isinstance(conversation, Conversation)
+    text = tokenizable(model.prompts.render(conversation, adapter.options).text, model)
+    return {"input_tokens": len(model.tokenizer.encode_shielded(text))}
 
 
-def _read_block(block: Body) -> str:
-    if block.take("type") == "tool_reference":
-        return f"The tool {block.required('tool_name', str)} is available."
-    if block.take("type") == "document" and (source := block.inner("source")).take("type") == "text":
-        source.accept(["media_type"])
-        return "\n".join(filter(None, (block.optional("title", str), source.optional("data", str))))
-    return read_part(block)
+def _error(error: HttpError) -> Json:
+    kind = error.type
+    if error.status == 413:
+        kind = "request_too_large"
+    elif error.status >= 500:
+        kind = "api_error"
+    return {"type": "error", "error": {"type": kind, "message": error.message, "param": error.param}}
 
 
-def _read_result(block: Body) -> str:
-    is_list = isinstance(block.take("content"), list)
-    text = "\n".join(map(_read_block, block.each("content"))) if is_list else read_content(block)
-    return f"Error: {text}" if block.take("is_error") else text
-
-
-def _read_message(item: Body) -> list[Message]:
-    """Tool results come inside a user's message, and become messages of their own before it."""
-    message: Message = {"role": read_role(item)}
-    if not isinstance(item.take("content"), list):
-        return [message | {"content": read_content(item)}]
-    results, texts = [], []
-    for block in item.each("content"):
-        block.accept(("cache_control", "signature", "caller", "parsed_output"))
-        match block.optional("type", str):
-            case "tool_result":
-                results.append(
-                    {
-                        "role": "tool",
-                        "tool_call_id": block.required("tool_use_id", str),
-                        "content": _read_result(block),
-                    }
-                )
-            case "tool_use":
-                call = tool_call(block.optional("id", str), block.required("name", str), block.optional("input", dict))
-                message.setdefault("tool_calls", []).append(call)
-            case "thinking":
-                message["reasoning_content"] = block.optional("thinking", str) or ""
-            case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":
-                block.drop()
-            case _:
-                texts.append(_read_block(block))
-    return results + ([message | {"content": "\n".join(texts)}] if texts or not results else [])
-
-
-def _given(body: Body, thinking: Body) -> Found:
-    tools: list[Tool] = []
-    for item in body.each("tools"):
-        item.accept(("cache_control", "eager_input_streaming"))
-        if item.take("type") in (None, "custom"):
-            tools.append(read_tool(item, "input_schema"))
-        else:  # hosted by Anthropic, or defined only in its models' training
-            item.drop()
-    given: Found = {"tools": (tools or None, "tools"), "tool_choice": (None, "tool_choice")}
-    if choice := body.inner("tool_choice"):
-        if (mode := choice.required("type", str)) not in _MODES:
-            raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice.type")
-        names = (choice.required("name", str),) if mode == "tool" else ()
-        given["tool_choice"] = (ToolChoice(_MODES[mode], names, bool(names)), "tool_choice")  # type: ignore[arg-type]
-        if choice.take("disable_parallel_tool_use"):
-            given["parallel_tool_calls"] = (False, "tool_choice")
-    config = body.inner("output_config")
-    shapes = [*typed_format(config.inner("format")), *typed_format(body.inner("output_format")), *each_format(body)]
-    given["output_format"] = only_format(shapes) or (None, "")
-    for option, holder, name in (
-        ("reasoning_effort", config, "effort"),
-        ("thinking_token_budget", thinking, "budget_tokens"),
-    ):
-        if (value := holder.take(name)) is not None:
-            given[option] = (value, holder.path(name))
-    return given
+_BODY = schemas.request_body(
+    {
+        "messages": schemas.MESSAGES,
+        "system": schemas.TEXT,
+        "tools": schemas.list_of(schemas.OBJECT),
+        "tool_choice": schemas.OBJECT,
+        "thinking": schemas.OBJECT,
+        "output_config": schemas.OBJECT,
+    },
+    "messages",
+)
+PROTOCOL = WireProtocol(
+    name="Anthropic Messages",
+    framing=server_sent_events(named_event),
+    error_body=_error,
+    error_chunk=_error,
+    endpoints=(
+        Endpoint(
+            paths=("/v1/messages",), summary="Anthropic's Messages", request_schema=_BODY, adapter=MessagesAdapter
+        ),
+        Endpoint(
+            paths=("/v1/messages/count_tokens",),
+            summary="The length of a Messages prompt",
+            request_schema=_BODY,
+            handler=about_model(_count_tokens),
+        ),
+    ),
+)

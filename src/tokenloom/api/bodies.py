@@ -1,106 +1,117 @@
-"""Reading and writing JSON bodies."""
+"""Reading and writing the bodies of requests and responses."""
 
 import asyncio
-import json
-import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+from starlette.types import Receive, Send
 
 from tokenloom.api.errors import HttpError
+from tokenloom.api.settings import ServerSettings
 from tokenloom.errors import RequestError
+from tokenloom.options.json_text import parse_json
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_ITEMS_AT_ONCE = 64
+Json = dict[str, Any]
+
 _LONGEST_HEADER = 2000
+_BYTES_AT_ONCE = 1 << 16
 
 
 def dump(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    # Some clients split a stream at any character that Python's splitlines does.
-    for character in "\x85\u2028\u2029":
-        text = text.replace(character, f"\\u{ord(character):04x}")
-    return text.encode(errors="replace")
+    return msgspec.json.encode(value)
+
+
+def frozen(value: Any) -> msgspec.Raw:
+    """A value as its JSON, which `dump` copies as it is. Logprobs take a tenth of the memory that way."""
+    return msgspec.Raw(dump(value))
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(dump(value), status, headers, "application/json")
 
 
-async def large_json_response(make: Callable[[], Any], headers: Mapping[str, str]) -> Response:
-    """Made on a thread and written in pieces, since one call to the encoder holds the GIL throughout."""
-    return Response(await asyncio.to_thread(lambda: _dump_in_pieces(make())), 200, headers, "application/json")
+async def send_head(send: Send, headers: Mapping[str, str]) -> None:
+    encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
 
 
-def _dump_in_pieces(value: Any, depth: int = 6) -> bytes:
-    if isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
-        pieces = (dump(value[start : start + _ITEMS_AT_ONCE])[1:-1] for start in range(0, len(value), _ITEMS_AT_ONCE))
-        return b"[" + b",".join(pieces) + b"]"
-    if isinstance(value, list) and depth:
-        return b"[" + b",".join(_dump_in_pieces(item, depth - 1) for item in value) + b"]"
-    if isinstance(value, dict) and depth > 1:
-        return (
-            b"{" + b",".join(dump(key) + b":" + _dump_in_pieces(item, depth - 1) for key, item in value.items()) + b"}"
-        )
-    return dump(value)
+async def send_bytes(send: Send, data: bytes, last: bool) -> None:
+    """In pieces, so that the socket's buffer never holds a copy of a large body, and other requests get their turns."""
+    start = 0
+    while len(data) - start > _BYTES_AT_ONCE:
+        await send({"type": "http.response.body", "body": data[start : start + _BYTES_AT_ONCE], "more_body": True})
+        await asyncio.sleep(0)
+        start += _BYTES_AT_ONCE
+    await send({"type": "http.response.body", "body": data[start:], "more_body": not last})
 
 
-async def receive_body(request: HttpRequest, most_bytes: int) -> bytes:
-    too_large = HttpError(413, f"the body is larger than the limit of {most_bytes} bytes", code="body_too_large")
+async def send_json(send: Send, data: bytes, headers: Mapping[str, str]) -> None:
+    await send_head(send, {**headers, "Content-Type": "application/json", "Content-Length": str(len(data))})
+    await send_bytes(send, data, last=True)
+
+
+async def receive_body(request: HttpRequest, settings: ServerSettings) -> bytes:
     stated = request.headers.get("content-length", "")
-    if stated.isdecimal() and int(stated) > most_bytes:
-        raise too_large
+    if stated.isdecimal():
+        _check_size(int(stated), settings)
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise HttpError(415, f"the content encoding {encoding[:40]!r} is not supported; send plain JSON")
     data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > most_bytes:
-            raise too_large
+    try:
+        async with asyncio.timeout(settings.max_stall_seconds) as timeout:
+            async for chunk in request.stream():
+                timeout.reschedule(asyncio.get_running_loop().time() + settings.max_stall_seconds)
+                data += chunk
+                _check_size(len(data), settings)
+    except TimeoutError:
+        message = f"no more of the body came for {settings.max_stall_seconds} seconds"
+        raise HttpError(408, message, headers={"Connection": "close"}) from None
     return bytes(data)
 
 
-def parse_body(data: bytes, deepest: int) -> dict[str, Any]:
-    """Any content type, and any Unicode encoding that JSON allows, with or without a byte-order mark."""
-    too_deep = RequestError(f"the body is nested more than {deepest} deep")
+def parse_body(data: bytes, settings: ServerSettings) -> Json:
+    """The content type is not looked at, since curl's default is a form's."""
     try:
-        text = data.decode(json.detect_encoding(data))
-        value = json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
-    except RecursionError:
-        raise too_deep from None
+        value = parse_json(data, settings.max_json_depth, settings.max_json_values)
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise RequestError(f"the body {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(deepest):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            break
-    else:
-        raise too_deep
-    if _ESCAPED_SURROGATE.search(text):  # JavaScript writes half a pair when it cuts a string inside an emoji
-        value = json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
-    return dict(value)
+    return value
+
+
+async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
+    """Runs `work`, and cancels it if the client goes. The request's body has to have been read."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.ensure_future(work)
+    watching = asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    if working.done() and not working.cancelled():
+        working.result()
 
 
 def ignored_header(names: Iterable[str]) -> dict[str, str]:
-    listed = ",".join(quote(name[:200], safe="[]#/$~") for name in names)
+    most = _LONGEST_HEADER // 2 + 1  # each takes at least a character and a comma
+    listed = ",".join(quote(name[:200], safe="[]#/$~") for name in itertools.islice(names, most))
     if len(listed) > _LONGEST_HEADER:
         listed = listed[:_LONGEST_HEADER].rpartition(",")[0] + ",..."
     return {"X-Ignored-Fields": listed} if listed else {}
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
-
-
-def _finite(text: str) -> float:
-    if abs(value := float(text)) == float("inf"):
-        raise ValueError(f"{text[:40]} is too large")
-    return value
+def _check_size(size: int, settings: ServerSettings) -> None:
+    if size > settings.max_body_size:
+        message = f"the body is larger than the limit of {settings.max_body_size} bytes"
+        raise HttpError(413, message, code="body_too_large")

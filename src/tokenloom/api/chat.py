@@ -3,21 +3,28 @@
 import secrets
 from collections.abc import Iterable
 
-from tokenloom.api.openai import ChoicesAdapter, logprob_entries, prompt_logprobs
-from tokenloom.api.wire import Json
-from tokenloom.engine.input_processor import Conversation
-from tokenloom.engine.model import Model
+from tokenloom.api import schemas
+from tokenloom.api.bodies import Json
+from tokenloom.api.openai import FRAMING, ChoicesAdapter, logprob_entries, prompt_logprobs
+from tokenloom.api.service import Call
+from tokenloom.api.wire import Endpoint, WireProtocol
 from tokenloom.errors import RequestError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Text
 from tokenloom.options import Body, read_options
+from tokenloom.serving.inputs import Conversation
+from tokenloom.serving.model import Model
 from tokenloom.text.messages import read_messages
 
 
 class ChatAdapter(ChoicesAdapter):
-    id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+    """A conversation in; each choice's reasoning, text and tool calls out."""
 
-    def __init__(self, body: Body, model: Model, owner: str) -> None:
-        super().__init__(body, model.name)
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
+
+    def __init__(self, body: Body, model: Model, call: Call) -> None:
+        super().__init__(body, model)
         body.refuse("audio", "this model writes only text")
         body.refuse("use_beam_search", "there is no beam search")
         body.refuse("chat_template", "a request cannot bring a template; start the server with --chat-template")
@@ -95,3 +102,17 @@ class ChatAdapter(ChoicesAdapter):
 
 def _joined(pieces: list[Json]) -> Json:
     return {"name": pieces[0]["name"], "arguments": "".join(piece["arguments"] for piece in pieces)}
+
+
+PROTOCOL = WireProtocol(
+    name="OpenAI chat",
+    framing=FRAMING,
+    endpoints=(
+        Endpoint(
+            paths=("/v1/chat/completions",),
+            summary="OpenAI's chat completions",
+            request_schema=schemas.CHAT_BODY,
+            adapter=ChatAdapter,
+        ),
+    ),
+)

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.api.openai import ChoicesAdapter, prompt_logprobs, token_text
-from tokenloom.api.wire import Json
-from tokenloom.engine.input_processor import RawPrompt
-from tokenloom.engine.model import Model
+import msgspec
+
+from tokenloom import cancellation
+from tokenloom.api import schemas
+from tokenloom.api.bodies import Json, frozen
+from tokenloom.api.openai import FRAMING, ChoicesAdapter, prompt_logprobs, token_text
+from tokenloom.api.service import Call
+from tokenloom.api.wire import Endpoint, WireProtocol
 from tokenloom.errors import RequestError
 from tokenloom.events import Event, Finish, Prompt, Text, Token
 from tokenloom.options import Body, Options, read_options
+from tokenloom.serving.inputs import RawPrompt
+from tokenloom.serving.model import Model
+from tokenloom.serving.validation import check_limits
 from tokenloom.text.infill import fill_in_the_middle
 
 _DEFAULT_CAP = 16
@@ -29,18 +36,22 @@ def read_prompts(body: Body) -> list[RawPrompt]:
 
 
 def infill_prompt(model: Model, prefix: str, suffix: str, options: Options, param: str) -> tuple[RawPrompt, Options]:
-    model.input_processor.check_plausible(prefix + suffix, param)
-    filled = fill_in_the_middle(model.input_processor.tokenizer, prefix, suffix)
+    model.prompts.check_might_fit(prefix + suffix, param)
+    filled = fill_in_the_middle(model.tokenizer, prefix, suffix)
     if filled is None:
         raise RequestError(f"{param} cannot be used: this model has no fill-in-the-middle tokens", param)
     return RawPrompt(filled[0]), options.model_copy(update={"stop_token_ids": (*options.stop_token_ids, *filled[1])})
 
 
 class CompletionAdapter(ChoicesAdapter):
-    id_prefix, chunk_object, whole_object = "cmpl-", "text_completion", "text_completion"
+    """One or more raw prompts in; text out, with logprobs as columns."""
 
-    def __init__(self, body: Body, model: Model, owner: str) -> None:
-        super().__init__(body, model.name)
+    id_prefix = "cmpl-"
+    chunk_object = "text_completion"
+    whole_object = "text_completion"
+
+    def __init__(self, body: Body, model: Model, call: Call) -> None:
+        super().__init__(body, model)
         body.refuse("use_beam_search", "there is no beam search")
         prompts = self.inputs = read_prompts(body)
         # llama.cpp's clients ask for no cap with n_predict -1.
@@ -51,10 +62,11 @@ class CompletionAdapter(ChoicesAdapter):
         if suffix := body.optional("suffix", str):
             if self.options.echo or not all(isinstance(prompt.content, str) for prompt in prompts):
                 raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
+            check_limits(self.options, len(prompts), model.settings)  # before they are tokenized
             filled = [infill_prompt(model, str(prompt.content), suffix, self.options, "suffix") for prompt in prompts]
             self.inputs, self.options = [prompt for prompt, _ in filled], filled[0][1]
         self._prompts = prompts
-        self._decode = model.input_processor.tokenizer.decode
+        self._decode = model.tokenizer.decode
         self._lengths: dict[int, int] = {}
 
     def part(self, event: Event) -> Json | None:
@@ -84,18 +96,33 @@ class CompletionAdapter(ChoicesAdapter):
             "text_offset": [start + token.offset for token in tokens],
         }
 
-    def _alternatives(self, token: Token) -> Json | None:
+    def _alternatives(self, token: Token) -> msgspec.Raw | None:
         """The best ones, then the token itself. Of two with one name, the likelier keeps it."""
         if token.logprob is None:
             return None
+        cancellation.check()
         named: Json = {}
         for other in token.top[: self.options.logprobs]:
             named.setdefault(token_text(other.data), other.logprob)
         named.setdefault(token_text(token.data), token.logprob)
-        return named
+        return frozen(named)
 
     def _prompt_length(self, index: int) -> int:
         if index not in self._lengths:
             content = self._prompts[index].content
             self._lengths[index] = len(content if isinstance(content, str) else self._decode(content))
         return self._lengths[index]
+
+
+PROTOCOL = WireProtocol(
+    name="OpenAI completions",
+    framing=FRAMING,
+    endpoints=(
+        Endpoint(
+            paths=("/v1/completions",),
+            summary="OpenAI's completions",
+            request_schema=schemas.request_body({"prompt": schemas.PROMPT, "suffix": schemas.STRING}, "prompt"),
+            adapter=CompletionAdapter,
+        ),
+    ),
+)

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tokenloom.errors import OverloadedError, RequestError, TokenloomError
+from tokenloom.errors import OverloadedError, RequestError, TokenloomError, forget_frames
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +16,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_
 
 @dataclass
 class HttpError(TokenloomError):
+    """An error with its status. Each wire protocol writes it in a shape of its own."""
+
     status: int
     message: str
     param: str | None = None
@@ -28,6 +30,14 @@ class HttpError(TokenloomError):
 
 
 def classify(error: Exception) -> HttpError:
+    """What to tell the client. The error gives up its traceback, which holds the request's memory."""
+    failure = _as_http_error(error)
+    forget_frames(error)
+    failure.message = failure.message.encode(errors="replace").decode()  # it may quote a file's name, in any bytes
+    return failure
+
+
+def _as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, RequestError):
@@ -38,6 +48,8 @@ def classify(error: Exception) -> HttpError:
         return HttpError(error.status_code, error.detail, headers=dict(error.headers or {}))
     if isinstance(error, ClientDisconnect):
         return HttpError(400, "the body ended early")
+    if isinstance(error, RecursionError):
+        return HttpError(400, "the request is nested too deeply")
     if isinstance(error, TokenloomError):
         return HttpError(500, str(error))
     log.error("A request has failed", exc_info=error)
@@ -46,12 +58,3 @@ def classify(error: Exception) -> HttpError:
 
 def openai_error(error: HttpError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": error.type, "param": error.param, "code": error.code}}
-
-
-def anthropic_error(error: HttpError) -> dict[str, Any]:
-    kind = "request_too_large" if error.status == 413 else "api_error" if error.status >= 500 else error.type
-    return {"type": "error", "error": {"type": kind, "message": error.message, "param": error.param}}
-
-
-def error_body(error: HttpError, path: str) -> dict[str, Any]:
-    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)

@@ -1,138 +1,139 @@
 """Serves any generating route: one path from body to events, streamed or not."""
 
 import asyncio
-import logging
-import secrets
-from collections.abc import Awaitable, Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
 
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
-from tokenloom.api.bodies import json_response, large_json_response
-from tokenloom.api.errors import classify, error_body
+from tokenloom.api.bodies import Json, dump, send_bytes, send_head, send_json
+from tokenloom.api.errors import classify
 from tokenloom.api.metrics import RequestMetrics
-from tokenloom.api.service import Service
-from tokenloom.api.wire import Json, ProtocolAdapter
-from tokenloom.engine.input_processor import Prepared
-from tokenloom.engine.model import Model
-from tokenloom.engine.stream import EventStream
+from tokenloom.api.service import Call
+from tokenloom.api.wire import AdapterFactory, ProtocolAdapter, WireProtocol
+from tokenloom.engine.stream import EventStream, weight
+from tokenloom.events import Event, Finish
 from tokenloom.options import Body
+from tokenloom.serving.input_processor import Prepared
+from tokenloom.serving.model import Model
+from tokenloom.serving.validation import check_list_lengths
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-AdapterFactory = Callable[[Body, Model, str], ProtocolAdapter]  # from a body, a model and the caller's identity
-
-_KEEP_ALIVE_SECONDS = 10.0
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+KEEP_ALIVE_SECONDS = 10.0
+_HEAVY = 4096  # the `weight` of events that take some milliseconds to write, which is too long for the event loop
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class GenerationRoute:
-    """A plain ASGI application, so that it sees a hang-up while it waits."""
+async def generate(
+    call: Call, protocol: WireProtocol, make_adapter: AdapterFactory, send: Send, metrics: RequestMetrics
+) -> None:
+    """An error that comes before the headers is raised. Cancelling it cancels the engine's work."""
+    adapter, stream = await _submit(call, make_adapter, metrics)
+    try:
+        writer = _AnswerWriter(call, protocol, adapter, send, metrics)
+        if adapter.streams:
+            await writer.send_stream(stream)
+        else:
+            await writer.send_whole(stream)
+    finally:
+        stream.close()
 
-    def __init__(self, service: Service, read: AdapterFactory) -> None:
-        self._service = service
-        self._read = read
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        timing = RequestMetrics(self._service.metrics, f"req_{secrets.token_hex(8)}", scope["path"])
+async def _submit(
+    call: Call, make_adapter: AdapterFactory, metrics: RequestMetrics
+) -> tuple[ProtocolAdapter, EventStream]:
+    """Once it returns, the body and the hold on the model are let go, however slowly the client then reads."""
+    body = await call.read_body()
+    async with call.model(body) as model:
+        metrics.model = model.name
+        model.engine.check_capacity(1)
+        adapter, prepared = await call.in_thread(_prepare, call, make_adapter, body, model)
+        call.headers |= {"X-Request-Id": metrics.request_id, "X-System-Fingerprint": model.fingerprint}
+        return adapter, model.engine.submit(prepared.request)
+
+
+def _prepare(call: Call, make_adapter: AdapterFactory, body: Body, model: Model) -> tuple[ProtocolAdapter, Prepared]:
+    check_list_lengths(body, model.settings)
+    adapter = make_adapter(body, model, call)
+    unread = call.check_unread(body)
+    prepared = model.prepare(adapter.inputs, adapter.options, call.owner)
+    adapter.prompt_tokens = prepared.prompt_tokens
+    call.report_ignored([*unread, *prepared.ignored])
+    return adapter, prepared
+
+
+class _AnswerWriter:
+    """Passes a request's events through its adapter to the client. Large ones are worked on in a thread."""
+
+    def __init__(
+        self, call: Call, protocol: WireProtocol, adapter: ProtocolAdapter, send: Send, metrics: RequestMetrics
+    ) -> None:
+        self._call = call
+        self._protocol = protocol
+        self._adapter = adapter
+        self._send = send
+        self._metrics = metrics
+        self._total_weight = 0
+        self._chunk_numbers = itertools.count()
+        self._writing = asyncio.Lock()  # a large chunk is sent in pieces, and no keep-alive may come between them
+        self._is_silent = True  # since the last keep-alive was due
+
+    async def send_whole(self, stream: EventStream) -> None:
+        async for events in stream:
+            await self._take(events)
+        data = await self._do(self._total_weight, lambda: dump(self._adapter.whole()))
+        self._metrics.status = 200
+        await send_json(self._send, data, self._call.headers)
+
+    async def send_stream(self, stream: EventStream) -> None:
+        framing = self._protocol.framing
+        await send_head(self._send, self._call.headers | _STREAM_HEADERS | {"Content-Type": framing.content_type})
+        await self._write(self._frame(self._adapter.opening()))
+        pinger = asyncio.create_task(self._keep_alive())
         try:
-            body = await self._service.read_body(HttpRequest(scope, receive))
-            await until_hang_up(receive, self._answer(body, scope, receive, send, timing))
-        except ClientDisconnect:
-            pass
+            async for events in stream:
+                await self._write(await self._take(events))
+            last = await self._do(self._total_weight, lambda: self._frame(self._adapter.closing()))
+            self._metrics.status = 200
         except Exception as error:
             failure = classify(error)
-            timing.status = failure.status
-            headers = {**failure.headers, "X-Request-Id": timing.request_id}
-            await json_response(error_body(failure, scope["path"]), failure.status, headers)(scope, receive, send)
+            last = self._frame([self._adapter.failure(failure) or self._protocol.error_chunk(failure)])
+            self._metrics.status = failure.status
         finally:
-            timing.end()
+            pinger.cancel()
+        await send_bytes(self._send, last + framing.end, last=True)
 
-    def _prepare(self, body: Body, model: Model, owner: str) -> tuple[ProtocolAdapter, Prepared, dict[str, str]]:
-        adapter = self._read(body, model, owner)
-        prepared = model.input_processor.prepare(adapter.inputs, adapter.options, owner, model.lora_id)
-        adapter.prompt_tokens = prepared.prompt_tokens
-        return adapter, prepared, self._service.ignored_headers(body, prepared.ignored)
+    async def _take(self, events: list[Event]) -> bytes:
+        """Gives the events to the adapter. Returns their chunks, if the answer is streamed."""
+        self._metrics.see(events)
+        size = sum(map(weight, events))
+        self._total_weight += size
+        if any(isinstance(event, Finish) for event in events):  # some protocols repeat the whole answer at its end
+            size = self._total_weight
+        return await self._do(size, partial(self._chunks_for, events))
 
-    async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send, timing: RequestMetrics) -> None:
-        async with self._service.model(body.take("model")) as model:
-            await self._generate(body, model, scope, receive, send, timing)
+    def _chunks_for(self, events: list[Event]) -> bytes:
+        chunks = [chunk for event in events for chunk in self._adapter.take(event)]
+        return self._frame(chunks) if self._adapter.streams else b""
 
-    async def _generate(
-        self, body: Body, model: Model, scope: Scope, receive: Receive, send: Send, timing: RequestMetrics
-    ) -> None:
-        adapter, prepared, headers = await asyncio.to_thread(self._prepare, body, model, scope["owner"])
-        headers["X-Request-Id"] = timing.request_id
-        timing.model = model.name
-        stream = model.engine.submit(prepared.choices)
-        del prepared  # a choice's memory goes when it finishes
-        try:
-            if adapter.streams:
-                await _send_stream(stream, adapter, headers, send, timing)
-                return
-            async for events in stream:
-                timing.see(events)
-                for event in events:
-                    adapter.take(event)
-            response = await large_json_response(adapter.whole, headers)
-            timing.status = 200
-            await response(scope, receive, send)
-        finally:
-            stream.close()
+    def _frame(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join(self._protocol.framing.frame(chunk, next(self._chunk_numbers)) for chunk in chunks)
 
+    async def _do(self, size: int, work: Callable[[], T]) -> T:
+        return await self._call.in_thread(work) if size > _HEAVY else work()
 
-async def _send_stream(
-    stream: EventStream, adapter: ProtocolAdapter, headers: dict[str, str], send: Send, timing: RequestMetrics
-) -> None:
-    written = False
+    async def _write(self, data: bytes) -> None:
+        if data:
+            async with self._writing:
+                self._is_silent = False
+                await send_bytes(self._send, data, last=False)
 
-    async def write(chunks: Iterable[Json], ending: bytes | None = None) -> None:
-        nonlocal written
-        data = b"".join(map(adapter.frame, chunks)) + (ending or b"")
-        if data or ending is not None:
-            written = True
-            await send({"type": "http.response.body", "body": data, "more_body": ending is None})
-
-    async def keep_alive() -> None:
-        nonlocal written
+    async def _keep_alive(self) -> None:
         while True:
-            written = False
-            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            if not written:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-
-    raw_headers = [(name.lower().encode(), value.encode()) for name, value in (headers | _STREAM_HEADERS).items()]
-    await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-    await write(adapter.opening())
-    pinger = asyncio.create_task(keep_alive())
-    try:
-        async for events in stream:
-            timing.see(events)
-            await write([chunk for event in events for chunk in adapter.take(event)])
-        last, timing.status = list(adapter.closing()), 200
-    except Exception as error:
-        failure = classify(error)
-        last, timing.status = list(adapter.failure(failure)), failure.status
-    finally:
-        pinger.cancel()
-    await write(last, adapter.end_of_stream)
-
-
-async def until_hang_up(receive: Receive, work: Awaitable[None]) -> None:
-    async def hang_up() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.ensure_future(work), asyncio.create_task(hang_up())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watching.cancel()
-        working.cancel()
-    if working.done() and not working.cancelled():
-        working.result()
+            self._is_silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_silent:
+                await self._write(self._protocol.framing.keep_alive)

@@ -1,21 +1,31 @@
-"""llama.cpp's own /completion and /infill."""
+"""llama.cpp's own /completion, /infill and /props."""
 
 import time
 from collections.abc import Iterable
+from functools import partial
 
+from tokenloom.api import schemas
+from tokenloom.api.bodies import Json
 from tokenloom.api.completions import infill_prompt, read_prompts
 from tokenloom.api.openai import BOOKKEEPING, logprob_entries
-from tokenloom.api.wire import Json, ProtocolAdapter, refuse_unanswerable
-from tokenloom.engine.input_processor import RawPrompt
-from tokenloom.engine.model import Model
+from tokenloom.api.service import Call
+from tokenloom.api.tokens import about_model, tokenizer_info
+from tokenloom.api.wire import (
+    Endpoint,
+    ProtocolAdapter,
+    WireProtocol,
+    refuse_unanswerable,
+)
 from tokenloom.events import Event, Finish, Prompt, Text
 from tokenloom.options import Body, read_options
+from tokenloom.serving.inputs import RawPrompt
+from tokenloom.serving.model import Model
 
 
 class LlamaCppAdapter(ProtocolAdapter):
-    end_of_stream = b""
+    """A raw prompt, or the parts of one to fill in; text out, with llama-server's timings at its end."""
 
-    def __init__(self, infill: bool, body: Body, model: Model, owner: str) -> None:
+    def __init__(self, infill: bool, body: Body, model: Model, call: Call) -> None:
         body.accept((*BOOKKEEPING, "id_slot"))
         if body.take("cache_prompt") is False:
             body.drop("cache_prompt")
@@ -35,8 +45,8 @@ class LlamaCppAdapter(ProtocolAdapter):
             )
             self.inputs = [prompt]
         elif isinstance(parts := body.raw("prompt"), list) and {type(part) for part in parts} == {int, str}:
-            tokenizer = model.input_processor.tokenizer
-            model.input_processor.check_plausible("".join(map(str, parts)), "prompt")
+            tokenizer = model.tokenizer
+            model.prompts.check_might_fit("".join(part for part in parts if isinstance(part, str)), "prompt")
             runs = (
                 [part] if isinstance(part, int) else tokenizer.encode(part, index == 0)
                 for index, part in enumerate(parts)
@@ -96,3 +106,41 @@ class LlamaCppAdapter(ProtocolAdapter):
                     entry for p in parts for entry in p["completion_probabilities"]
                 ]
         return results[0] if len(results) == 1 else results
+
+
+def props(body: Body, model: Model) -> Json:
+    parameters = {name: value for name, value in model.defaults.items() if isinstance(value, int | float | str)}
+    return tokenizer_info(body, model) | {
+        "model_alias": model.name,
+        "model_path": model.name,
+        "total_slots": model.settings.max_num_seqs,
+        "system_fingerprint": model.fingerprint,
+        "default_generation_settings": {"n_ctx": model.context, "params": parameters},
+        "modalities": {"vision": False, "audio": False},
+    }
+
+
+_INFILL_FIELDS = {
+    "input_prefix": schemas.STRING,
+    "input_suffix": schemas.STRING,
+    "input_extra": schemas.list_of(schemas.OBJECT),
+    "prompt": schemas.STRING,
+}
+PROTOCOL = WireProtocol(
+    name="llama.cpp",
+    endpoints=(
+        Endpoint(
+            paths=("/completion",),
+            summary="llama.cpp's completion",
+            request_schema=schemas.request_body({"prompt": schemas.PROMPT}, "prompt"),
+            adapter=partial(LlamaCppAdapter, False),
+        ),
+        Endpoint(
+            paths=("/infill",),
+            summary="llama.cpp's infill",
+            request_schema=schemas.request_body(_INFILL_FIELDS),
+            adapter=partial(LlamaCppAdapter, True),
+        ),
+        Endpoint(method="GET", paths=("/props",), summary="A model's properties", handler=about_model(props)),
+    ),
+)

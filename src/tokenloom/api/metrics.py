@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names where it has them, and the log line of each request."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -51,6 +52,8 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
+    """A server's metrics. `stats` gives each loaded model's, and is called when they are asked for."""
+
     def __init__(self, prefix: str, stats: Callable[[], Mapping[str, Stats]]) -> None:
         registry = self._registry = CollectorRegistry()
         registry.register(_EngineCollector(prefix, stats))
@@ -74,8 +77,8 @@ class Metrics:
 class RequestMetrics:
     """Measures one request. Nothing that the client wrote reaches the log."""
 
-    def __init__(self, metrics: Metrics, request_id: str, route: str) -> None:
-        self.request_id = request_id
+    def __init__(self, metrics: Metrics, route: str) -> None:
+        self.request_id = f"req_{secrets.token_hex(8)}"
         self.model = ""
         self.status = _CLIENT_HUNG_UP
         self._metrics = metrics

@@ -5,10 +5,16 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from tokenloom.api.wire import Json, ProtocolAdapter
+import msgspec
+
+from tokenloom import cancellation
+from tokenloom.api.bodies import Json, frozen
+from tokenloom.api.wire import ProtocolAdapter, server_sent_events
 from tokenloom.events import Candidate, Event, Finish, Token, Usage
 from tokenloom.options import Body
+from tokenloom.serving.model import Model
 
+FRAMING = server_sent_events(end=b"data: [DONE]\n\n")
 BOOKKEEPING = [
     "model",
     "user",
@@ -31,33 +37,34 @@ def token_text(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def logprob_entries(tokens: Iterable[Token]) -> list[Json]:
+def logprob_entries(tokens: Iterable[Token]) -> list[msgspec.Raw]:
     """Tokens that add no text have no entry, so the entries spell the output."""
-
-    def entry(token: Token | Candidate) -> Json:
-        return {"token": token_text(token.data), "logprob": token.logprob, "bytes": list(token.data), "id": token.id}
-
-    return [
-        entry(token)
-        | {"top_logprobs": [entry(other) for other in token.top]}
-        | ({"forced": True} if token.forced else {})
-        for token in tokens
-        if not token.hidden
-    ]
+    entries = []
+    for token in tokens:
+        if not token.hidden:
+            entry = _logprob_entry(token)
+            entry["top_logprobs"] = [_logprob_entry(other) for other in token.top]
+            if token.forced:
+                entry["forced"] = True
+            entries.append(frozen(entry))
+    return entries
 
 
-def prompt_logprobs(tokens: Sequence[Token], alternatives: int) -> list[Json | None]:
+def _logprob_entry(token: Token | Candidate) -> Json:
+    return {"token": token_text(token.data), "logprob": token.logprob, "bytes": list(token.data), "id": token.id}
+
+
+def prompt_logprobs(tokens: Sequence[Token], alternatives: int) -> list[msgspec.Raw | None]:
     """In vLLM's shape."""
-
-    def entry(token: Token | Candidate, rank: int) -> Json:
-        return {str(token.id): {"logprob": token.logprob, "rank": rank, "decoded_token": token_text(token.data)}}
-
-    entries: list[Json | None] = [None]
+    entries: list[msgspec.Raw | None] = [None]
     for token in tokens[1:]:
-        merged = entry(token, token.rank)
-        for rank, other in enumerate(token.top[:alternatives], 1):
-            merged |= entry(other, rank)
-        entries.append(merged)
+        cancellation.check()
+        ranked: list[tuple[int, Token | Candidate]] = [(token.rank, token), *enumerate(token.top[:alternatives], 1)]
+        entry = {
+            str(each.id): {"logprob": each.logprob, "rank": rank, "decoded_token": token_text(each.data)}
+            for rank, each in ranked
+        }
+        entries.append(frozen(entry))
     return entries
 
 
@@ -82,22 +89,29 @@ class ChoicesAdapter(ProtocolAdapter):
     chunk_object: str
     whole_object: str
 
-    def __init__(self, body: Body, model: str) -> None:
+    def __init__(self, body: Body, model: Model) -> None:
         body.accept(BOOKKEEPING)
         self.streams = bool(body.optional("stream", bool))
         stream_options = body.inner("stream_options")
         stream_options.accept(["include_obfuscation"])
         self._include_usage = stream_options.optional("include_usage", bool)
-        self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
+        self._head = {
+            "id": self.id_prefix + secrets.token_hex(12),
+            "created": int(time.time()),
+            "model": model.name,
+            "system_fingerprint": model.fingerprint,
+        }
         self._usage: dict[int, Usage] = {}
         self._parts: dict[int, list[Json]] = {}
         self._extra: Json = {}  # top-level fields that have yet to be sent
 
     @abstractmethod
-    def part(self, event: Event) -> Json | None: ...
+    def part(self, event: Event) -> Json | None:
+        """A streamed choice for this event, without its index. None if the event has none."""
 
     @abstractmethod
-    def join(self, parts: list[Json]) -> Json: ...
+    def join(self, parts: list[Json]) -> Json:
+        """The unstreamed choice that has the same contents as these parts."""
 
     def opening(self) -> Iterable[Json]:
         return ()
@@ -106,9 +120,12 @@ class ChoicesAdapter(ProtocolAdapter):
         if isinstance(event, Finish):
             self._usage[event.choice] = event.usage
         part = self.part(event)
-        if part is not None and not self.streams:
-            self._parts.setdefault(event.choice, []).append(part)
-        return [self._chunk([{"index": event.choice, **part}])] if part is not None and self.streams else ()
+        if part is None:
+            return ()
+        if self.streams:
+            return [self._chunk([{"index": event.choice, **part}])]
+        self._parts.setdefault(event.choice, []).append(part)
+        return ()
 
     def closing(self) -> Iterable[Json]:
         return [self._chunk([]) | {"usage": total_usage(self._usage, self.options.n)}] if self._include_usage else ()

@@ -1,151 +1,44 @@
-"""The OpenAPI document. Its options come from their declarations, and its paths from the route table."""
+"""The OpenAPI document. Its options come from their declarations, and all else from the protocols' records."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import version
 
 from pydantic import TypeAdapter
 
-from tokenloom.api.access import is_public
-from tokenloom.api.wire import Json
+from tokenloom.api.bodies import Json
+from tokenloom.api.schemas import BOOLEAN, INTEGER, OBJECT, STRING, either, list_of
+from tokenloom.api.wire import Endpoint, WireProtocol
 from tokenloom.options import Options
 from tokenloom.options.formats import SPELLINGS as FORMAT_SPELLINGS
 from tokenloom.options.reading import SPELLINGS
 
-_STRING, _BOOLEAN, _INTEGER, _OBJECT = ({"type": kind} for kind in ("string", "boolean", "integer", "object"))
-
-
-def _list(item: Json) -> Json:
-    return {"type": "array", "items": item}
-
-
-def _either(*shapes: Json) -> Json:
-    return {"anyOf": list(shapes)}
-
-
-def _record(properties: Mapping[str, Json], *required: str) -> Json:
-    return {"type": "object", "properties": {"model": _STRING, **properties}, "required": list(required)}
-
-
-_TEXT = _either(_STRING, _list({"type": "object", "properties": {"type": _STRING, "text": _STRING}}), {"type": "null"})
-_ROLE = {"enum": ["system", "developer", "user", "assistant", "tool"]}
-_MESSAGES = _list(
-    {
-        "type": "object",
-        "properties": {"role": _ROLE, "content": _TEXT, "tool_calls": _list(_OBJECT), "tool_call_id": _STRING},
-        "required": ["role"],
-    }
-)
-_PROMPT = _either(_STRING, _list(_STRING), _list(_INTEGER), _list(_list(_INTEGER)))
-_TOOLS = {"tools": _list(_OBJECT), "tool_choice": _either({"enum": ["auto", "none", "required"]}, _OBJECT)}
 # The options whose shape in a request is looser than, or apart from, their declared type.
 _LOOSE = {
-    "stop": _either(_STRING, _list(_STRING)),
-    "logit_bias": _either(
-        {"type": "object", "additionalProperties": {"type": ["number", "boolean"]}}, _list({"type": "array"})
+    "stop": either(STRING, list_of(STRING)),
+    "logit_bias": either(
+        {"type": "object", "additionalProperties": {"type": ["number", "boolean"]}}, list_of({"type": "array"})
     ),
-    "prediction": _either(_STRING, _OBJECT),
+    "prediction": either(STRING, OBJECT),
 }
 _APART = {
-    "logprobs": _either(_BOOLEAN, _INTEGER),
-    "top_logprobs": _INTEGER,
-    "logits_processors": _list(
-        {"type": "object", "properties": {"name": _STRING, "args": _OBJECT}, "required": ["name"]}
+    "logprobs": either(BOOLEAN, INTEGER),
+    "top_logprobs": INTEGER,
+    "logits_processors": list_of(
+        {"type": "object", "properties": {"name": STRING, "args": OBJECT}, "required": ["name"]}
     ),
     "response_format": {
         "type": "object",
-        "properties": {"type": {"enum": ["text", "json_object", "json_schema"]}, "json_schema": _OBJECT},
+        "properties": {"type": {"enum": ["text", "json_object", "json_schema"]}, "json_schema": OBJECT},
     },
-    "structured_outputs": _OBJECT,
+    "structured_outputs": OBJECT,
     **{
-        name: {"json": _OBJECT, "choice": _list(_STRING)}.get(kind, _STRING)
+        name: {"json": OBJECT, "choice": list_of(STRING)}.get(kind, STRING)
         for kind, names in FORMAT_SPELLINGS.items()
         for name in names
     },
-    "stream": _BOOLEAN,
-}
-_GENERATING = {
-    "/v1/chat/completions": ("OpenAI's chat completions", _record({"messages": _MESSAGES, **_TOOLS}, "messages")),
-    "/v1/completions": ("OpenAI's completions", _record({"prompt": _PROMPT, "suffix": _STRING}, "prompt")),
-    "/v1/responses": (
-        "OpenAI's Responses",
-        _record(
-            {
-                "input": _either(_STRING, _list(_OBJECT)),
-                "instructions": _STRING,
-                "previous_response_id": _STRING,
-                "store": _BOOLEAN,
-                "text": _OBJECT,
-                "reasoning": _OBJECT,
-                "include": _list(_STRING),
-                **_TOOLS,
-            }
-        ),
-    ),
-    "/v1/messages": (
-        "Anthropic's Messages",
-        _record(
-            {
-                "messages": _MESSAGES,
-                "system": _TEXT,
-                "tools": _list(_OBJECT),
-                "tool_choice": _OBJECT,
-                "thinking": _OBJECT,
-                "output_config": _OBJECT,
-            },
-            "messages",
-        ),
-    ),
-    "/completion": ("llama.cpp's completion", _record({"prompt": _PROMPT}, "prompt")),
-    "/infill": (
-        "llama.cpp's infill",
-        _record({"input_prefix": _STRING, "input_suffix": _STRING, "input_extra": _list(_OBJECT), "prompt": _STRING}),
-    ),
-}
-_TO_TOKENS = _record(
-    {
-        **dict.fromkeys(("prompt", "content", "text", "input"), _STRING),
-        "messages": _MESSAGES,
-        "add_special_tokens": _BOOLEAN,
-        "with_pieces": _BOOLEAN,
-    }
-)
-_RERANK = _record(
-    {
-        "query": _STRING,
-        "documents": _list(_either(_STRING, _OBJECT)),
-        "top_n": _INTEGER,
-        "return_documents": _BOOLEAN,
-        "truncate": _BOOLEAN,
-    },
-    "query",
-    "documents",
-)
-_OTHER_BODIES = {
-    **dict.fromkeys(
-        ("/tokenize", "/v1/token/encode", "/extras/tokenize", "/extras/tokenize/count"),
-        ("Text or messages to tokens", _TO_TOKENS),
-    ),
-    **dict.fromkeys(
-        ("/detokenize", "/v1/token/decode", "/extras/detokenize"),
-        ("Tokens to text", _record({"tokens": _list(_INTEGER)}, "tokens")),
-    ),
-    **dict.fromkeys(("/v1/rerank", "/rerank"), ("Orders documents by their relevance to a query", _RERANK)),
-    "/apply-template": ("The prompt for some messages", _GENERATING["/v1/chat/completions"][1]),
-    "/v1/messages/count_tokens": ("The length of a Messages prompt", _GENERATING["/v1/messages"][1]),
-    "/v1/embeddings": (
-        "OpenAI's embeddings",
-        _record(
-            {
-                "input": _either(_STRING, _list(_STRING)),
-                "dimensions": _INTEGER,
-                "encoding_format": {"enum": ["float", "base64"]},
-                "truncate": _BOOLEAN,
-            },
-            "input",
-        ),
-    ),
+    "stream": BOOLEAN,
 }
 _ERROR = {
     "type": "object",
@@ -166,12 +59,13 @@ def _options() -> Json:
     return {"type": "object", "properties": properties}
 
 
-def document(routes: Iterable[tuple[str, Iterable[str]]], needs_key: bool) -> Json:
+def document(protocols: Iterable[WireProtocol], needs_key: bool) -> Json:
     paths: dict[str, Json] = {}
-    for path, methods in routes:
-        path = path.replace(":path}", "}")
-        for method in sorted(set(methods) - {"HEAD"}):
-            paths.setdefault(path, {})[method.lower()] = _operation(path, method, needs_key)
+    for protocol in protocols:
+        for endpoint in protocol.endpoints:
+            for pattern in endpoint.paths:
+                path = pattern.replace(":path}", "}")
+                paths.setdefault(path, {})[endpoint.method.lower()] = _operation(protocol, endpoint, path, needs_key)
     schemes = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -185,26 +79,25 @@ def document(routes: Iterable[tuple[str, Iterable[str]]], needs_key: bool) -> Js
     }
 
 
-def _operation(path: str, method: str, needs_key: bool) -> Json:
-    content: Json = {"text/plain" if path == "/metrics" else "application/json": {}}
+def _operation(protocol: WireProtocol, endpoint: Endpoint, path: str, needs_key: bool) -> Json:
+    content: Json = {endpoint.content_type: {}}
+    body = endpoint.request_schema
+    if endpoint.adapter is not None:
+        content[protocol.framing.content_type.partition(";")[0]] = {}
+        body = {"allOf": [body, {"$ref": "#/components/schemas/Options"}]}
     error = {
         "description": "An error",
         "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}},
     }
     operation: Json = {
+        "summary": endpoint.summary,
+        "tags": [protocol.name],
         "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": _STRING} for name in re.findall(r"{(\w+)}", path)
+            {"name": name, "in": "path", "required": True, "schema": STRING} for name in re.findall(r"{(\w+)}", path)
         ],
         "responses": {"200": {"description": "The answer", "content": content}, "default": error},
-        "security": [{"bearer": []}, {"header": []}] if needs_key and not is_public(path) else [],
+        "security": [{"bearer": []}, {"header": []}] if needs_key and not endpoint.is_public else [],
     }
-    if method != "POST":
-        return operation
-    summary, body = (_GENERATING | _OTHER_BODIES)[path]
-    if path in _GENERATING:
-        content["text/event-stream"] = {}
-        body = {"allOf": [body, {"$ref": "#/components/schemas/Options"}]}
-    return operation | {
-        "summary": summary,
-        "requestBody": {"required": True, "content": {"application/json": {"schema": body}}},
-    }
+    if body is not None:
+        operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
+    return operation

@@ -1,35 +1,47 @@
-"""What every route shares."""
+"""What every route shares, and one call of a route."""
 
 import asyncio
-from collections.abc import Iterable
+import contextvars
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
 
-from tokenloom.api.bodies import ignored_header, parse_body, receive_body
+from tokenloom.api.bodies import ignored_header, parse_body
 from tokenloom.api.errors import HttpError
 from tokenloom.api.metrics import Metrics
+from tokenloom.api.responses.store import ResponseStore
 from tokenloom.api.settings import ServerSettings
-from tokenloom.engine.model import Model
-from tokenloom.engine.registry import ModelRegistry
-from tokenloom.errors import RequestError
+from tokenloom.cancellation import Abandoned
+from tokenloom.errors import RequestError, TokenloomError, forget_frames
 from tokenloom.options import Body
+from tokenloom.serving.model import Model
+from tokenloom.serving.registry import ModelRegistry
+from tokenloom.serving.retrieval import RetrievalModels
+
+T = TypeVar("T")
 
 _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would take
+_LARGE_BODY = 1 << 20
+_THREADS = 64  # enough that slow requests do not keep a quick one waiting for a thread
+_THREADS_FOR_LARGE_BODIES = 4  # each may need many times its size in memory
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, registry: ModelRegistry) -> None:
+    """The state behind the routes. `id_tag` goes into the ids of stored responses."""
+
+    def __init__(self, settings: ServerSettings, registry: ModelRegistry, id_tag: str = "") -> None:
         self.settings = settings
         self.registry = registry
+        self.started = int(time.time())
         self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in registry.loaded})
-
-    async def read_body(self, request: HttpRequest) -> Body:
-        data, deepest = await receive_body(request, self.settings.max_body_size), self.settings.max_json_depth
-        return Body(
-            parse_body(data, deepest) if len(data) < _SMALL_BODY else await asyncio.to_thread(parse_body, data, deepest)
-        )
+        self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds, id_tag)
+        self.retrieval = RetrievalModels(settings.embedding_model, settings.rerank_model)
+        self.workers = ThreadPoolExecutor(_THREADS, "tokenloom-worker")
+        self.large_body_workers = ThreadPoolExecutor(_THREADS_FOR_LARGE_BODIES, "tokenloom-large-body")
 
     def resolve(self, name: Any) -> str:
         """With one model, and not under --strict, any name will do."""
@@ -41,11 +53,51 @@ class Service:
         message = f"the model {str(name)[:200]!r} is not served here; these are: {', '.join(names)}"
         raise HttpError(404, message, "model", "model_not_found")
 
-    def model(self, name: Any) -> AbstractAsyncContextManager[Model]:
-        return self.registry.use(self.resolve(name))
 
-    def ignored_headers(self, body: Body, others: Iterable[str] = ()) -> dict[str, str]:
+class Call:
+    """One HTTP request, whose body has arrived. It lasts as long as its answer, so it does not keep that body."""
+
+    def __init__(self, service: Service, http: HttpRequest, data: bytes) -> None:
+        self.service = service
+        self.http = http
+        self.owner: str = http.scope["owner"]  # a digest of the caller's key
+        self.headers: dict[str, str] = {}  # for a successful answer
+        self._data = data
+        self._workers = service.large_body_workers if len(data) > _LARGE_BODY else service.workers
+
+    async def read_body(self) -> Body:
+        """It can be called once. A GET has only the query's `model`."""
+        if self.http.method != "POST":
+            return Body({"model": self.http.query_params.get("model")})
+        data = self._data
+        self._data = b""
+        if len(data) < _SMALL_BODY:
+            return Body(parse_body(data, self.service.settings))
+        return Body(await self.in_thread(parse_body, data, self.service.settings))
+
+    def model(self, body: Body) -> AbstractAsyncContextManager[Model]:
+        return self.service.registry.use(self.service.resolve(body.take("model")))
+
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For all that may take long. Once the call has ended, `cancellation.check` stops the function."""
+        context = contextvars.copy_context()
+        return await asyncio.get_running_loop().run_in_executor(self._workers, context.run, _run, function, arguments)
+
+    def check_unread(self, body: Body) -> list[str]:
+        """The fields that nobody has read. Under --strict they are an error."""
         unknown = body.ignored()
-        if unknown and self.settings.strict:
-            raise RequestError(f"unknown fields: {', '.join(unknown)[:500]}", unknown[0][:200], "unknown_parameter")
-        return ignored_header([*unknown, *others])
+        if unknown and self.service.settings.strict:
+            listed = ", ".join(unknown[:250])[:500]
+            raise RequestError(f"unknown fields: {listed}", unknown[0][:200], "unknown_parameter")
+        return unknown
+
+    def report_ignored(self, names: Iterable[str]) -> None:
+        self.headers |= ignored_header(names)
+
+
+def _run(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    try:
+        return function(*arguments)
+    except (TokenloomError, Abandoned) as error:
+        forget_frames(error)  # here, since after a hang-up nobody else sees it
+        raise

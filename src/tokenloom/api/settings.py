@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenloom.engine.settings import Also, Secret
+from tokenloom.serving.settings import Also, Secret
 
 
 class ServerSettings(BaseModel):
+    """The settings that concern no one model. A field's docstring is its help text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     host: str = "127.0.0.1"
@@ -34,8 +36,12 @@ class ServerSettings(BaseModel):
     """Limit on a request's bytes."""
     max_json_depth: int = Field(default=128, ge=8, le=400)
     """Limit on the nesting of a request's JSON."""
+    max_json_values: int = Field(default=2_000_000, ge=1)
+    """Limit on the values in a request's JSON, counted as its commas and opening brackets."""
+    max_stall_seconds: float = Field(default=60.0, gt=0)
+    """Limit on the time that a client may send nothing of its request, or read nothing of a waiting answer."""
     max_stored_bytes: int = Field(default=256 << 20, ge=0)
-    """Limit on the JSON of all stored responses; the oldest go first."""
+    """Limit on the JSON of all stored responses; the key that has the most loses its oldest."""
     max_stored_seconds: float = Field(default=86400.0, ge=0)
     """Limit on the age of a stored response."""
     replicas: int | None = Field(default=None, ge=1, le=1000)

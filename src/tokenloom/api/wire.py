@@ -1,23 +1,26 @@
-"""What a wire protocol has to provide."""
+"""A wire protocol as one record, from which the app, the gateway and the OpenAPI document are all made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from tokenloom.api.bodies import dump
+from starlette.responses import Response
+
+from tokenloom.api.bodies import Json, dump, json_response
 from tokenloom.api.errors import HttpError, openai_error
-from tokenloom.engine.input_processor import Conversation, RawPrompt
+from tokenloom.api.service import Call
 from tokenloom.errors import RequestError
 from tokenloom.events import Event
-from tokenloom.options import Options
-
-Json = dict[str, Any]
+from tokenloom.options import Body, Options
+from tokenloom.serving.inputs import Conversation, RawPrompt
+from tokenloom.serving.model import Model
 
 
 class ProtocolAdapter(ABC):
-    """One request and its answer. The constructor reads the body; then every event passes through `take`.
+    """One generating request and its answer. The constructor reads the body; then every event passes through `take`.
 
-    A streamed answer is the chunks that come out. An unstreamed one is `whole`, built from the same calls.
+    A streamed answer is the chunks that come out. An unstreamed one is `whole`, built from the same calls. They come
+    one at a time, but from any thread: the constructor's and the large ones' are not the event loop.
     """
 
     inputs: Sequence[Conversation | RawPrompt]
@@ -26,34 +29,84 @@ class ProtocolAdapter(ABC):
     prompt_tokens = 0  # set before `opening`
 
     @abstractmethod
-    def opening(self) -> Iterable[Json]: ...
+    def opening(self) -> Iterable[Json]:
+        """The chunks that come before any event."""
 
     @abstractmethod
-    def take(self, event: Event) -> Iterable[Json]: ...
+    def take(self, event: Event) -> Iterable[Json]:
+        """The chunks for an event. It does its work whether or not they are read."""
 
     @abstractmethod
-    def closing(self) -> Iterable[Json]: ...
+    def closing(self) -> Iterable[Json]:
+        """The chunks that come after the last event."""
 
     @abstractmethod
-    def whole(self) -> Json | list[Json]: ...
+    def whole(self) -> Json | list[Json]:
+        """The unstreamed answer, after the last event."""
 
-    end_of_stream = b"data: [DONE]\n\n"
-
-    def failure(self, error: HttpError) -> Iterable[Json]:
-        """The chunks that end a stream which cannot go on."""
-        return [openai_error(error)]
-
-    def frame(self, chunk: Json) -> bytes:
-        return b"data: " + dump(chunk) + b"\n\n"
+    def failure(self, error: HttpError) -> Json | None:
+        """The chunk that ends a stream which cannot go on, if it says more than the protocol's `error_chunk`."""
+        return None
 
 
-class NamedEvents(ProtocolAdapter):
-    """A protocol whose stream names each event, and has no closing line."""
+AdapterFactory = Callable[[Body, Model, Call], ProtocolAdapter]
 
-    end_of_stream = b""
 
-    def frame(self, chunk: Json) -> bytes:
-        return f"event: {chunk['type']}\n".encode() + super().frame(chunk)
+@dataclass(frozen=True)
+class Framing:
+    """How a stream's chunks become bytes."""
+
+    content_type: str
+    frame: Callable[[Json, int], bytes]  # from a chunk and its number
+    separator: bytes  # each chunk ends with it, and has it nowhere else
+    keep_alive: bytes  # sent while there is nothing else
+    end: bytes = b""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """One operation, under one or more paths. It has an `adapter` if it generates, and otherwise a `handler`."""
+
+    paths: tuple[str, ...]
+    summary: str
+    method: str = "POST"
+    request_schema: Json | None = None  # for a POST; a generating one also takes every option
+    adapter: AdapterFactory | None = None
+    handler: Callable[[Call], Awaitable[Json | Response]] | None = None
+    content_type: str = "application/json"
+    is_public: bool = False  # it needs no key
+
+
+def data_event(chunk: Json, number: int) -> bytes:
+    """A server-sent event with no name."""
+    data = dump(chunk)
+    if not data.isascii():  # some clients split a stream at any character that Python's splitlines does
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: " + data + b"\n\n"
+
+
+def named_event(chunk: Json, number: int) -> bytes:
+    """A server-sent event that is named after the chunk's type."""
+    return f"event: {chunk['type']}\n".encode() + data_event(chunk, number)
+
+
+def server_sent_events(frame: Callable[[Json, int], bytes] = data_event, end: bytes = b"") -> Framing:
+    return Framing("text/event-stream; charset=utf-8", frame, b"\n\n", b": keep-alive\n\n", end)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WireProtocol:
+    """Endpoints that share a framing and a shape of errors. `protocols.py` lists them all."""
+
+    name: str
+    endpoints: tuple[Endpoint, ...]
+    framing: Framing = field(default_factory=server_sent_events)
+    error_body: Callable[[HttpError], Json] = openai_error
+    error_chunk: Callable[[HttpError], Json] = openai_error  # for a stream that has begun
+
+    def error_response(self, error: HttpError) -> Response:
+        return json_response(self.error_body(error), error.status, error.headers)
 
 
 def refuse_unanswerable(options: Options, *names: str) -> None:

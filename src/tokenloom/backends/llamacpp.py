@@ -1,21 +1,23 @@
 """Any GGUF model that libllama runs, through llama-cpp-python's low-level bindings.
 
 libllama has no page tables, so a page here is one of its sequences. It aborts the process on a batch that is too
-large or an id out of range, so every such bound is checked or kept here first.
+large or an id out of range, so every such bound is kept here or by `Traits.check`.
 """
 
 import ctypes
 import logging
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.backends import machine
-from tokenloom.backends.protocol import Capacity, Span, Traits
+from tokenloom.backends.protocol import Capacity, Span, StepOutput, Traits
+from tokenloom.backends.runtime import current_runtime
 from tokenloom.errors import EngineError, SetupError
 from tokenloom.models.checkpoint import Checkpoint
 
@@ -35,13 +37,38 @@ def _note(level: int, text: bytes, data: Any) -> None:
         _errors.append(line)
 
 
-def has_gpu() -> bool:
+class _BatchRow(NamedTuple):
+    sequence: int
+    position: int
+    token: int
+    output: int | None  # its row of the logits
+
+
+def _start_library() -> None:
     llama.llama_log_set(_note, ctypes.c_void_p())
     llama.llama_backend_init()
+
+
+def has_gpu() -> bool:
+    _start_library()
     return bool(llama.llama_supports_gpu_offload())
 
 
+def load_model(checkpoint: Checkpoint, settings: Any) -> Any:
+    """A `llama_model`, which the caller has to free."""
+    _start_library()
+    # A mapped file that is truncated later would end the process with SIGBUS.
+    settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
+    _errors.clear()
+    model = llama.llama_model_load_from_file(bytes(checkpoint.path), settings)
+    if not model:
+        raise SetupError(f"libllama cannot load {checkpoint.name}: {_errors[0] if _errors else 'it gives no reason'}")
+    return model
+
+
 class LlamaCppBackend:
+    """See `Backend` for the contract."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -51,106 +78,125 @@ class LlamaCppBackend:
         tensor_split: Sequence[float] = (),
     ) -> None:
         name = checkpoint.name
-        on_gpu = has_gpu() and gpu_layers != 0
+        threads = threads or machine.physical_cores()
+        self._on_gpu = has_gpu() and gpu_layers != 0
+        self._resources = ExitStack()
+        weakref.finalize(self, self._resources.close).atexit = False  # for a load that fails half way
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = gpu_layers
         if tensor_split:
             shares = (ctypes.c_float * max(llama.llama_max_devices(), len(tensor_split)))(*tensor_split)
             settings.tensor_split = shares
-        weight_bytes = 0 if on_gpu else sum(tensor.num_bytes for tensor in checkpoint.tensors.values())
-        machine.cache_pages(name, weight_bytes, 1, 1)
-        _errors.clear()
-        model = self.model = llama.llama_model_load_from_file(bytes(checkpoint.path), settings)
-        if not model:
-            raise SetupError(f"libllama cannot load {name}: {_errors[0] if _errors else 'it gives no reason'}")
-        closers = [lambda: llama.llama_model_free(model)]
-        weakref.finalize(self, lambda: [close() for close in reversed(closers)]).atexit = False
+        model = load_model(checkpoint, settings)
+        self._resources.callback(llama.llama_model_free, model)
         if (
             llama.llama_model_has_encoder(model)
             or llama.llama_model_is_diffusion(model)
             or checkpoint.config.get("is_causal") is False
         ):
             raise SetupError(f"{name} is not a causal language model")
-        context, pages = self._size(checkpoint, capacity, weight_bytes)
-        # How much a GPU has free is known only by trying.
-        while not (own := llama.llama_init_from_model(model, _context_settings(context, pages, threads))) and pages > 1:
+
+        head_size = checkpoint.config.get("head_dim") or 0
+        token_bytes = max(4 * llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model) * head_size, 1)
+        context, pages = _cache_size(model, capacity, token_bytes)
+        self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads))
+        while not self._context and pages > 1:  # how much a GPU has free is known only by trying
             pages //= 2
-        self._context = own
-        if not own:
+            self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads))
+        if not self._context:
             raise SetupError(f"libllama cannot set up {name}; try a lower --max-model-len or --max-num-seqs")
-        batch = self._batch = llama.llama_batch_init(_BATCH, 0, 1)
-        closers += [lambda: llama.llama_free(own), lambda: llama.llama_batch_free(batch)]
-        self._most_rows = min(llama.llama_n_batch(own), _BATCH)
-        self._memory = llama.llama_get_memory(own)
-        self._logits = np.zeros((0, 0), np.float32)
+        self._resources.callback(llama.llama_free, self._context)
+        self._batch = llama.llama_batch_init(_BATCH, 0, 1)
+        self._resources.callback(llama.llama_batch_free, self._batch)
+        self._most_rows = min(llama.llama_n_batch(self._context), _BATCH)
+        self._memory = llama.llama_get_memory(self._context)
+        description = f"llamacpp backend, on {'a GPU' if self._on_gpu else 'the CPU'}, {pages} sequences"
+        system = llama.llama_print_system_info().decode()
         self.traits = Traits(
-            description=f"llamacpp backend, on {'a GPU' if on_gpu else 'the CPU'}, {pages} sequences",
+            description=description,
+            numerics=f"{description} {llama.__version__} {system} {threads} {gpu_layers} {list(tensor_split)}",
             vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)),
             context=context,
             page_tokens=context,
             pages=pages,
             invariant=False,
+            reserved_bytes=0 if self._on_gpu else token_bytes * context * pages,
+            min_step_rows=128,
             supports_rollback=not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)),
         )
 
-    def forward(self, spans: Sequence[Span]) -> "LlamaCppBackend":
-        rows: list[tuple[int, int, int, int]] = []  # sequence, position, token, and its row of logits or -1
+    def forward(self, spans: Sequence[Span]) -> StepOutput:
+        rows: list[_BatchRow] = []
         outputs = 0
         for span in spans:
-            end = span.start + len(span.tokens)
-            in_range = 0 <= span.pages[0] < self.traits.pages and end <= self.traits.context
-            if not in_range or not llama.llama_memory_seq_rm(self._memory, span.pages[0], span.start or -1, -1):
+            sequence = span.pages[0]
+            in_range = 0 <= sequence < self.traits.pages
+            if not in_range or not llama.llama_memory_seq_rm(self._memory, sequence, span.start or -1, -1):
                 raise EngineError("a span does not fit libllama's cache")
+            first_wanted = span.start + len(span.tokens) - span.wanted
             for position, token in enumerate(span.tokens, span.start):
-                rows.append((span.pages[0], position, token, outputs if position >= end - span.wanted else -1))
-                outputs += position >= end - span.wanted
-        rows.sort()
-        self._logits = np.empty((outputs, self.traits.vocab_size), np.float32)
-        for first in range(0, len(rows), self._most_rows):
-            self._decode(rows[first : first + self._most_rows])
-        return self
-
-    def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
-        return self._logits[start:stop]
+                if position < first_wanted:
+                    rows.append(_BatchRow(sequence, position, token, None))
+                else:
+                    rows.append(_BatchRow(sequence, position, token, outputs))
+                    outputs += 1
+        rows.sort()  # libllama takes only ascending sequences in one pass
+        logits = np.empty((outputs, self.traits.vocab_size), np.float32)
+        with nullcontext() if self._on_gpu else current_runtime().turn():
+            for first in range(0, len(rows), self._most_rows):
+                self._decode(rows[first : first + self._most_rows], logits)
+        return _CopiedLogits(logits)
 
     def copy_page(self, source: int, target: int) -> None:
         llama.llama_memory_seq_rm(self._memory, target, -1, -1)
         # Always whole: between separate caches, a partial copy aborts.
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def _decode(self, rows: list[tuple[int, int, int, int]]) -> None:
+    def discard_page(self, page: int) -> None:
+        """libllama keeps its whole cache until it is closed."""
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _decode(self, rows: list[_BatchRow], logits: NDArray[np.float32]) -> None:
         batch = self._batch
         batch.n_tokens = len(rows)
-        for index, (sequence, position, token, output) in enumerate(rows):
-            batch.token[index], batch.pos[index], batch.logits[index] = token, position, output >= 0
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        for index, row in enumerate(rows):
+            batch.token[index] = row.token
+            batch.pos[index] = row.position
+            batch.logits[index] = row.output is not None
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = row.sequence
         if status := llama.llama_decode(self._context, batch):
             raise EngineError(f"llama_decode failed with status {status}")
-        for index, (*_, output) in enumerate(rows):
-            if output >= 0:
-                ctypes.memmove(
-                    self._logits[output].ctypes.data,
-                    llama.llama_get_logits_ith(self._context, index),
-                    self._logits[output].nbytes,
-                )
-
-    def _size(self, checkpoint: Checkpoint, capacity: Capacity, weight_bytes: int) -> tuple[int, int]:
-        """The context and the number of sequences."""
-        model = self.model
-        trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
-        context = min(capacity.context or _USUAL_CONTEXT, trained)
-        head_size = checkpoint.config.get("head_dim") or 0
-        token_bytes = max(4 * llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model) * head_size, 1)
-        wanted = capacity.cache_tokens or context * min(capacity.sequences, _MOST_SEQUENCES)
-        tokens = machine.cache_pages(checkpoint.name, weight_bytes, token_bytes, wanted)
-        return min(context, tokens), max(min(tokens // context, llama.llama_max_parallel_sequences()), 1)
+        for index, row in enumerate(rows):
+            if row.output is not None:
+                target = logits[row.output]
+                ctypes.memmove(target.ctypes.data, llama.llama_get_logits_ith(self._context, index), target.nbytes)
 
 
-def _context_settings(context: int, pages: int, threads: int | None) -> Any:
+class _CopiedLogits(StepOutput):
+    def __init__(self, logits: NDArray[np.float32]) -> None:
+        self._logits = logits
+
+    def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
+        return self._logits[start:stop]
+
+
+def _cache_size(model: Any, capacity: Capacity, token_bytes: int) -> tuple[int, int]:
+    """The context and the number of sequences."""
+    trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
+    context = min(capacity.context or _USUAL_CONTEXT, trained)
+    wanted = capacity.cache_tokens or context * min(capacity.sequences, _MOST_SEQUENCES)
+    tokens = capacity.fitting(wanted, token_bytes)
+    return min(context, tokens), max(min(tokens // context, llama.llama_max_parallel_sequences()), 1)
+
+
+def _context_settings(context: int, pages: int, threads: int) -> Any:
     settings = llama.llama_context_default_params()
     settings.n_ctx, settings.n_seq_max = -(-context // _BATCH) * _BATCH * pages, pages
     settings.n_batch = settings.n_ubatch = _BATCH
-    settings.n_threads = settings.n_threads_batch = threads or machine.physical_cores()
+    settings.n_threads = settings.n_threads_batch = threads
     # With cells of its own, a sequence sums them in the same order every time, so a seed repeats on an idle
     # server. No cell is dropped behind a sliding window, so that any prefix can be reused.
     settings.kv_unified, settings.swa_full = False, True

@@ -1,81 +1,11 @@
-"""Packs a graph's weights, and turns its operations into a program of the kernels."""
+"""Turns a graph's operations into a program of the kernels."""
 
-import logging
-from collections.abc import Callable, Iterator
 from typing import assert_never
 
-from tokenloom._kernels import Cpu, Format, Matrix, Program
+from tokenloom._kernels import Program
+from tokenloom.backends.packing import Weights
 from tokenloom.backends.passes import drop_unwanted_rows
-from tokenloom.errors import SetupError
 from tokenloom.models import graph as ops
-from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
-
-log = logging.getLogger(__name__)
-
-_BITS = {
-    "F32": 32,
-    "F16": 16,
-    "BF16": 16,
-    "Q8_0": 8.5,
-    "Q4_0": 4.5,
-    "Q5_0": 5.5,
-    "Q4_K": 4.625,
-    "Q5_K": 5.625,
-    "Q6_K": 6.625,
-}
-
-
-class Weights:
-    """Packs each matrix once, when it is first asked for."""
-
-    def __init__(self, cpu: Cpu, graph: ops.Graph, quantization: str, progress: Callable[[float], None]) -> None:
-        self._cpu = cpu
-        self._progress = progress
-        self._packed: dict[Tensor, Matrix] = {}
-        self._formats: dict[Tensor, str] = {}
-        for tensor, narrowest in _matrices(graph, quantization.upper()):
-            is_kept = narrowest == "NONE" or tensor.dtype not in FLOATS
-            self._formats[tensor] = narrowest if not is_kept else tensor.dtype if tensor.dtype in _BITS else "Q8_0"
-        if widened := sorted({tensor.dtype for tensor in self._formats if tensor.dtype not in _BITS}):
-            log.warning("Weights in %s are widened to Q8_0, which takes more memory", ", ".join(widened))
-        if quantization != "none" and any(tensor.dtype not in FLOATS for tensor in self._formats):
-            log.info("--quantization has no effect on weights that are quantized already")
-            quantization = "none"
-        self.total_bytes = sum(map(self._bytes, self._formats))
-        self.description = "weights as stored" if quantization == "none" else f"weights quantized to {quantization}"
-        self._packed_bytes = 0
-
-    def matrix(self, tensor: Tensor) -> Matrix:
-        if tensor not in self._packed:
-            try:
-                source = tensor if tensor.dtype in _BITS else in_memory(tensor.name, tensor.floats())
-            except NotImplementedError:
-                raise SetupError(f"weights in {tensor.dtype} need --backend llamacpp") from None
-            outputs, inputs = tensor.shape
-            stored, wanted = Format[source.dtype], Format[self._formats[tensor]]
-            self._packed[tensor] = self._cpu.pack(source.read(), stored, outputs, inputs, wanted)
-            self._packed_bytes += self._bytes(tensor)
-            self._progress(self._packed_bytes / self.total_bytes)
-        return self._packed[tensor]
-
-    def _bytes(self, tensor: Tensor) -> int:
-        return int(tensor.size * _BITS[self._formats[tensor]] / 8)
-
-
-def _matrices(graph: ops.Graph, quantization: str) -> Iterator[tuple[Tensor, str]]:
-    """Each matrix, and what it becomes if it is stored as floats."""
-    tables = "NONE" if quantization == "NONE" else "Q8_0"  # an error in the head goes straight into the logits
-    yield graph.head, tables
-    for op in graph.operations:
-        if isinstance(op, ops.Embedding):
-            yield op.table, tables
-        elif isinstance(op, ops.Linear):
-            yield from ((matrix, quantization) for matrix in op.targets.values())
-        elif isinstance(op, ops.MoE):
-            yield op.router, "NONE"
-            yield from ((matrix, quantization) for expert in op.experts for matrix in expert)
-        elif isinstance(op, ops.LoRA):
-            yield from ((op.down, "NONE"), (op.up, "NONE"))
 
 
 class Lowering:

@@ -1,23 +1,15 @@
-"""The cores and the memory that this process may use, inside a container too."""
+"""The cores and the memory that this process may use, inside a container or a systemd unit too."""
 
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from tokenloom.errors import SetupError
-
-_CGROUP = Path("/sys/fs/cgroup")
-_RESERVE = 256 << 20  # for activations, the tokenizer and requests
-
-
-def _numbers(path: Path) -> list[int]:
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):  # no such file, or "max"
-        return []
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def physical_cores() -> int:
@@ -29,27 +21,62 @@ def physical_cores() -> int:
             cores = len({path.read_text() for path in lists})
         except OSError:
             cores = min(cores, len(allowed))
-    quota = _numbers(_CGROUP / "cpu.max") or [
-        number for name in ("quota", "period") for number in _numbers(_CGROUP / f"cpu/cpu.cfs_{name}_us")
-    ]
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 and quota[0] > 0 else cores
+    for group in _own_cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if len(quota) == 2 and min(quota) > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def free_memory() -> int:
+    """The bytes that this process could still take."""
+    free: int = psutil.virtual_memory().available
+    for group in _own_cgroups("memory"):
+        # Past memory.high a process is throttled to a crawl, so that is as good as a limit.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            for limit in _numbers(group / name):
+                free = min(free, limit - max(_anonymous_bytes(group), own_memory()))
+    return max(free, 0)
+
+
+def own_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def may_have_gpu() -> bool:
     return sys.platform != "linux" or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")))
 
 
-def free_memory() -> int:
-    limits = _numbers(_CGROUP / "memory.max") + _numbers(_CGROUP / "memory/memory.limit_in_bytes")
-    used = psutil.Process().memory_info().rss
-    return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+def _own_cgroups(controller: str) -> Iterator[Path]:
+    """This process's group and all that enclose it, since any of them may set a limit. Some may not be mounted."""
+    for line in _lines(_MEMBERSHIP):
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":  # version 2 has one tree for all
+            root = _CGROUPS
+        elif controller in controllers.split(","):
+            root = _CGROUPS / controller
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        yield from (root / group for group in (own, *own.parents))
 
 
-def cache_pages(name: str, weight_bytes: int, page_bytes: int, wanted: int) -> int:
-    """How many of the wanted pages fit beside the weights. It raises if not even one does."""
-    free = free_memory()
-    remaining_tokens = int((free - weight_bytes - _RESERVE) * 0.8) // page_bytes
-    if remaining_tokens < 1:
-        needed = (weight_bytes + _RESERVE + page_bytes) / 1e9
-        raise SetupError(f"{name} needs {needed:.1f} GB of memory, and {free / 1e9:.1f} GB is free")
-    return min(remaining_tokens, wanted)
+def _anonymous_bytes(group: Path) -> int:
+    """What the group's processes hold. The page cache counts against its limit too, but gives way."""
+    for line in _lines(group / "memory.stat"):
+        name, _, value = line.partition(" ")
+        if name in ("anon", "total_rss"):
+            return int(value)
+    return 0
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in these files. There are none in a missing one, or for "max" or -1."""
+    return [int(word) for file in files for line in _lines(file) for word in line.split() if word.isdecimal()]
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return file.read_text().splitlines()
+    except OSError:
+        return []

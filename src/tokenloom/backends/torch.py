@@ -1,6 +1,8 @@
 """transformers' attention-only causal models, on CUDA, MPS or the CPU."""
 
+import gc
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ import transformers
 from numpy.typing import NDArray
 
 from tokenloom.backends import machine
-from tokenloom.backends.protocol import Capacity, SamplingParams, Span, Traits
+from tokenloom.backends.protocol import Capacity, DeviceSampling, Span, StepOutput, Traits
+from tokenloom.backends.runtime import current_runtime
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
 
 _ATTENTION = "tokenloom_paged"
 transformers.AttentionInterface.register(_ATTENTION, paged_attention)
@@ -22,7 +26,15 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def weight_bytes(checkpoint: Checkpoint, device: str | None) -> int:
+    """The machine's memory that loading takes. On a GPU the weights only pass through it, in 16 bits."""
+    size = sum(tensor.size for tensor in checkpoint.tensors.values())
+    return size * (4 if (device or best_device()).startswith("cpu") else 2)
+
+
 class TorchBackend:
+    """See `Backend` for the contract."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -35,10 +47,7 @@ class TorchBackend:
         self._threads = threads or machine.physical_cores()
         try:
             self._device = torch.device(device or best_device())
-            weight_bytes = sum(tensor.size for tensor in checkpoint.tensors.values()) * (
-                4 if self._device.type == "cpu" else 2
-            )
-            machine.cache_pages(name, weight_bytes, 1, 1)
+            self._on_cpu = self._device.type == "cpu"
             self._model = _load(checkpoint, self._device)
             config = self._model.config.get_text_config()
             self._windows = _windows(name, config)
@@ -51,24 +60,34 @@ class TorchBackend:
         most = getattr(config, "max_position_embeddings", None) or 2048
         context = min(capacity.context or most, most)
         wanted = capacity.pages(context, PAGE_TOKENS)
-        if self._device.type == "cuda":
+        reserved_bytes = 0
+        if self._on_cpu:
+            pages = capacity.fitting(wanted, page_bytes)
+        elif self._device.type == "cuda":
             pages = max(min(wanted, int(torch.cuda.mem_get_info(self._device)[0] * 0.7) // page_bytes), 1)
-        else:  # MPS shares the machine's memory, but takes its part at once
-            pages = machine.cache_pages(name, 0, page_bytes * (1 if self._device.type == "cpu" else 3), wanted)
+        else:  # MPS shares the machine's memory but takes its part at once, so it gets only a third
+            pages = capacity.fitting(wanted, 3 * page_bytes)
+            reserved_bytes = pages * page_bytes
         self._cache = PagedCache(pages)
-        self._logits = torch.empty(0)
+        description = f"torch backend, {str(self._model.dtype).removeprefix('torch.')} on {self._device}"
+        on_cuda = self._device.type == "cuda"
+        hardware = torch.cuda.get_device_name(self._device) if on_cuda else torch.backends.cpu.get_cpu_capability()
         self.traits = Traits(
-            description=f"torch backend, {str(self._model.dtype).removeprefix('torch.')} on {self._device}",
+            description=description,
+            numerics=f"{description} {hardware} {self._threads} {torch.__version__} {transformers.__version__}",
             vocab_size=vocab_size,
             context=min(context, pages * PAGE_TOKENS),
             page_tokens=PAGE_TOKENS,
             pages=pages,
             invariant=False,
-            samples_on_device=self._device.type != "cpu" if samples_on_device is None else samples_on_device,
+            page_bytes=page_bytes if self._on_cpu else 0,
+            reserved_bytes=reserved_bytes,
+            min_step_rows=128,
+            samples_on_device=not self._on_cpu if samples_on_device is None else samples_on_device,
         )
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> "TorchBackend":
+    def forward(self, spans: Sequence[Span]) -> StepOutput:
         if torch.get_num_threads() != self._threads:  # the setting is a thread's own, and an encoder lowers the default
             torch.set_num_threads(self._threads)
         tokens: list[int] = []
@@ -78,55 +97,74 @@ class TorchBackend:
             tokens += span.tokens
             positions += range(span.start, span.start + len(span.tokens))
             wanted += range(len(tokens) - span.wanted, len(tokens))
+        ids = torch.tensor([tokens], device=self._device)
+        places = torch.tensor([positions], device=self._device)
+        keep = torch.tensor(wanted or [0], device=self._device)
         current.step = PagedStep(self._cache, spans, self._windows, self._device)
-        ids, places, keep = (torch.tensor(part, device=self._device) for part in (tokens, positions, wanted or [0]))
         try:
-            self._logits = self._model(
-                ids[None], position_ids=places[None], use_cache=False, logits_to_keep=keep
-            ).logits[0]
+            with current_runtime().turn() if self._on_cpu else nullcontext():
+                logits = self._model(ids, position_ids=places, use_cache=False, logits_to_keep=keep).logits[0]
         finally:
             current.step = None
-        if self._device.type != "cpu":
+        if not self._on_cpu:
             torch.accelerator.synchronize()  # so that the engine's clock sees the step's real length
-        return self
-
-    def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
-        return self._logits[start:stop].float().cpu().numpy().copy()
-
-    @torch.inference_mode()
-    def draw(self, start: int, draws: Sequence[SamplingParams]) -> list[int]:
-        temperature, top_k, top_p, min_p, fraction = torch.tensor(draws, dtype=torch.float32, device=self._device).T[
-            ..., None
-        ]
-        logits, tokens = self._logits[start : start + len(draws)].float().sort(dim=-1, descending=True, stable=True)
-        ranks = torch.arange(logits.shape[1], device=self._device)
-        top_k = torch.where(temperature < 1e-5, 1, top_k)
-        weights = ((logits - logits[:, :1]) / temperature.clamp(min=1e-5)).exp() * ((ranks < top_k) | (top_k == 0))
-        sums = weights.cumsum(-1)
-        weights = weights * (((sums - weights < top_p * sums[:, -1:]) & (weights >= min_p)) | (ranks == 0))
-        sums = weights.cumsum(-1)
-        places = (
-            (sums <= fraction * sums[:, -1:]).sum(-1, keepdim=True).minimum((weights > 0).sum(-1, keepdim=True) - 1)
-        )
-        return list(tokens.gather(1, places.clamp(min=0))[:, 0].tolist())
+        return _DeviceLogits(logits)
 
     @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
         self._cache.copy_page(source, target)
 
+    def discard_page(self, page: int) -> None:
+        self._cache.discard_page(page)
+
+    def close(self) -> None:
+        del self._model, self._cache
+        gc.collect()  # transformers' modules refer to each other
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
     @torch.inference_mode()
     def _try_out(self, name: str) -> tuple[int, int]:
         """Checks that our cache changes nothing. Returns the size of the vocabulary, and of a page."""
         tokens = [3, 1, 4, 1, 5, 9, 2, 6]
-        expected = self._model(torch.tensor([tokens], device=self._device), use_cache=False).logits[0, -1].float()
+        logits = self._model(torch.tensor([tokens], device=self._device), use_cache=False).logits
+        expected = logits[0, -1].float().cpu().numpy()
         self._model.set_attn_implementation(_ATTENTION)
         self._cache = PagedCache(2)
         self.forward([Span(tokens[:6], 0, [1], 0)])
-        self.forward([Span([7, 7, 7], 0, [0], 0), Span(tokens[6:], 6, [1], 1)])
+        got = self.forward([Span([7, 7, 7], 0, [0], 0), Span(tokens[6:], 6, [1], 1)]).logits(0, 1)[0]
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        if not self._cache.layers or not (self._logits[0] - expected).norm() <= tolerance * expected.norm():
+        if not self._cache.layers or not np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected):
             raise UnsupportedError(f"the torch backend cannot run {name}: not all of its layers are plain attention")
         return len(expected), sum(part.nbytes for pair in self._cache.layers.values() for part in pair) // 2
+
+
+class _DeviceLogits(StepOutput):
+    def __init__(self, logits: torch.Tensor) -> None:
+        self._logits = logits
+
+    def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
+        return self._logits[start:stop].float().cpu().numpy().copy()
+
+    @torch.inference_mode()
+    def sample(self, start: int, settings: Sequence[DeviceSampling]) -> list[int]:
+        device = self._logits.device
+        columns = torch.tensor(settings, dtype=torch.float32, device=device).T[..., None]
+        temperature, top_k, top_p, min_p, fraction = columns
+        logits, tokens = self._logits[start : start + len(settings)].float().sort(dim=-1, descending=True, stable=True)
+        ranks = torch.arange(logits.shape[1], device=device)
+        weights = ((logits - logits[:, :1]) / temperature.clamp(min=1e-5)).exp()  # the best has 1
+
+        top_k = torch.where(temperature < 1e-5, 1, top_k)
+        weights = torch.where((ranks < top_k) | (top_k == 0), weights, 0)
+        sums = weights.cumsum(-1)
+        in_top_p = sums - weights < top_p * sums[:, -1:]
+        weights = torch.where((in_top_p & (weights >= min_p)) | (ranks == 0), weights, 0)
+
+        sums = weights.cumsum(-1)
+        places = (sums <= fraction * sums[:, -1:]).sum(-1, keepdim=True)
+        last_possible = (weights > 0).sum(-1, keepdim=True) - 1
+        return list(tokens.gather(1, places.minimum(last_possible).clamp(min=0))[:, 0].tolist())
 
 
 def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
@@ -137,6 +175,7 @@ def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
         dtype=torch.float32 if device.type == "cpu" else "auto",
         attn_implementation="eager",
         use_safetensors=True,
+        disable_mmap=True,  # a mapped file that is truncated later would end the process with SIGBUS
         trust_remote_code=False,
         output_loading_info=True,
     )
@@ -148,8 +187,7 @@ def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
 
 def _windows(name: str, config: Any) -> list[int | None]:
     """Each layer's window, for models that leave it to the mask. It refuses what a flat batch would get wrong."""
-    rope = str(getattr(config, "rope_parameters", ""))
-    if "'dynamic'" in rope or "'longrope'" in rope:
+    if rope_types(config.to_dict()) & BATCH_DEPENDENT_TYPES:
         raise UnsupportedError(f"the torch backend cannot run {name}: its rope_type depends on the whole batch")
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers

@@ -1,5 +1,8 @@
 """Attention for transformers' models over our paged cache, with all of a step's spans in one flat sequence."""
 
+import math
+import mmap
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -20,15 +23,32 @@ class PagedCache:
 
     def __init__(self, pages: int) -> None:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        self._slots = pages * PAGE_TOKENS
+        self._pages = pages
+        self._mappings: list[mmap.mmap] = []
 
     def storage(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self.layers:
-            self.layers[layer] = (
-                keys.new_empty(self._slots, *keys.shape[1:]),
-                values.new_empty(self._slots, *values.shape[1:]),
-            )
+            self.layers[layer] = (self._allocate_like(keys), self._allocate_like(values))
         return self.layers[layer]
+
+    def _allocate_like(self, rows: Tensor) -> Tensor:
+        shape = (self._pages * PAGE_TOKENS, *rows.shape[1:])
+        if rows.device.type != "cpu":
+            return rows.new_empty(shape)
+        # Memory of our own, since torch's allocator cannot give back part of a tensor.
+        mapping = mmap.mmap(-1, math.prod(shape) * rows.element_size(), access=mmap.ACCESS_COPY)
+        self._mappings.append(mapping)
+        return torch.frombuffer(mapping, dtype=rows.dtype).view(shape)
+
+    def discard_page(self, page: int) -> None:
+        if sys.platform == "win32":  # it has no madvise
+            return
+        for mapping in self._mappings:
+            page_bytes = len(mapping) // self._pages
+            begin = -(-page * page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = (page + 1) * page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if begin < end:
+                mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
 
     def copy_page(self, source: int, target: int) -> None:
         for pair in self.layers.values():
@@ -53,6 +73,8 @@ class _Group:
 
 
 class PagedStep:
+    """Where one step's rows go in the cache, and what each may see. Every layer uses it."""
+
     def __init__(
         self, cache: PagedCache, spans: Sequence[Span], windows: Sequence[int | None], device: torch.device
     ) -> None:
@@ -83,11 +105,9 @@ class PagedStep:
 
 
 def _weigh(queries: Tensor, keys: Tensor, values: Tensor, *, visible: Tensor, settings: dict[str, Any]) -> Tensor:
-    scale, cap, sinks = (
-        settings.get("scaling") or queries.shape[-1] ** -0.5,
-        settings.get("softcap"),
-        settings.get("s_aux"),
-    )
+    scale = settings.get("scaling") or queries.shape[-1] ** -0.5
+    cap = settings.get("softcap")
+    sinks = settings.get("s_aux")
     if cap is None and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=scale, enable_gqa=True

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from tokenloom.cli.flags import SettingSources
-from tokenloom.engine.settings import EngineSettings
 from tokenloom.errors import RequestError
 from tokenloom.llm import LLM
 from tokenloom.logs import set_up_logging
+from tokenloom.serving.settings import EngineSettings
 
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])  # an answer must not drive the terminal
 

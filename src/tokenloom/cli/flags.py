@@ -13,9 +13,9 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from tokenloom.engine.settings import Also, EngineSettings, Secret
 from tokenloom.errors import SetupError
 from tokenloom.files import read_text
+from tokenloom.serving.settings import Also, EngineSettings, Secret
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +107,8 @@ class SettingSources:
             variable = f"TOKENLOOM_{name.upper()}"
             if name in given:
                 self._values[name] = (_from_text(given[name], info, _flag(name)), _flag(name))
+            elif name == "port" and os.environ.get(variable, "").startswith(("tcp://", "udp://")):
+                self.idle_flags.append(variable)  # Kubernetes sets it in every pod, for a Service named tokenloom
             elif os.environ.get(variable):
                 self._values[name] = (_from_text(os.environ[variable], info, variable), variable)
         flagged = {name: _json(given[name], flags[0]) for name, flags in _DEFAULT_FLAGS.items() if name in given}

@@ -1,33 +1,35 @@
 """`tokenloom serve`."""
 
-import asyncio
+import contextlib
 import gc
 import logging
 import os
+import queue
 import signal
 import socket
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from types import FrameType
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import uvicorn
 
 from tokenloom.api.access import is_loopback, read_keys
 from tokenloom.api.app import create_app
+from tokenloom.api.connections import impatient_protocol, raise_file_limit
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli.flags import SettingSources
-from tokenloom.engine.registry import ModelRegistry
-from tokenloom.engine.settings import EngineSettings
 from tokenloom.errors import SetupError
-from tokenloom.logs import set_up_logging
+from tokenloom.logs import flush_log, set_up_logging
 from tokenloom.progress import progress_bar
+from tokenloom.serving.registry import ModelRegistry
+from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_PREPARING_THREADS = 64  # enough that large requests do not keep a small one waiting for a thread
-_LAST_WORDS_SECONDS = 0.8  # for the step in progress to end, and open requests to get their error
+_LAST_WORDS_SECONDS = 0.8  # for open requests to get their error
+_POLL_SECONDS = 0.1  # a signal that reaches another thread does not wake this one
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -37,73 +39,85 @@ def run(arguments: Sequence[str]) -> int:
     registry = ModelRegistry(models, settings.max_loaded_models)
     set_up_logging(settings.log_level, settings.log_json)
     keys = read_keys(settings)
-    listener = _bind(settings.host, settings.port)
-    host, port = listener.getsockname()[:2]
-    if not keys and not is_loopback(host):
-        log.warning("There is no --api-key, so anyone who can reach %s can use this server", host)
-    if sources.idle_flags:
-        log.info("These flags have no effect here: %s", " ".join(sources.idle_flags))
-    if settings.replicas or settings.ray_address:
-        from tokenloom.cluster.launch import serve_replicas
+    max_files = raise_file_limit()
+    with _bind(settings.host, settings.port) as listener:
+        host, port = listener.getsockname()[:2]
+        if not keys and not is_loopback(host):
+            log.warning("There is no --api-key, so anyone who can reach %s can use this server", host)
+        if sources.idle_flags:
+            log.info("These flags have no effect here: %s", " ".join(sources.idle_flags))
+        if settings.replicas or settings.ray_address:
+            from tokenloom.cluster.launch import serve_replicas
 
-        listener.close()  # Ray's proxy takes the port
-        serve_replicas(models, settings.model_copy(update={"port": port, "api_key": keys, "api_key_file": None}))
-        return 0
-    with progress_bar(f"Loading {registry.names[0]}") as progress:
-        registry.preload(progress)
-    config = uvicorn.Config(
-        create_app(registry, settings, keys),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=75,
-        ws="none",
-    )
-    # What exists now lasts as long as the process, so collections need not walk it. And the engine should not
-    # wait long for the GIL while another thread prepares a large request.
+            listener.close()  # Ray's proxy takes the port
+            serve_replicas(models, settings.model_copy(update={"port": port, "api_key": keys, "api_key_file": None}))
+            return 0
+        # As a container's first process, we would ignore a signal that has no handler.
+        with _handling([signal.SIGTERM], lambda number: _exit(0)):
+            with progress_bar(f"Loading {registry.names[0]}") as progress:
+                registry.preload(progress)
+            config = uvicorn.Config(
+                create_app(registry, settings, keys),
+                http=impatient_protocol(settings.max_stall_seconds, max_silent=max_files // 2),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                timeout_keep_alive=75,
+                ws="none",
+            )
+            _tune_interpreter()
+            return _serve(uvicorn.Server(config), listener, registry, settings.drain_seconds)
+
+
+def _tune_interpreter() -> None:
+    # Collections need not walk the libraries, which last as long as the process. A model that is unloaded does not
+    # depend on them: its memory is freed by `close`.
     gc.freeze()
-    gc.set_threshold(100_000, 50, 100)  # or parsing a large body spends most of its time collecting
-    sys.setswitchinterval(0.001)
-    _Server(config, registry, settings.drain_seconds).run([listener])
-    return 1  # it never started; a server that did leaves through `shutdown`
+    gc.set_threshold(20_000)  # or parsing a large body spends most of its time collecting
+    sys.setswitchinterval(0.001)  # the engine should not wait long for the GIL while a large request is prepared
 
 
-class _Server(uvicorn.Server):
-    """SIGTERM lets open requests finish, up to a limit. Ctrl-C, a second signal or a dead engine ends them now."""
+def _serve(server: uvicorn.Server, listener: socket.socket, registry: ModelRegistry, drain_seconds: float) -> NoReturn:
+    """SIGTERM lets open requests finish, up to a limit. Ctrl-C or a second signal ends them now.
 
-    def __init__(self, config: uvicorn.Config, registry: ModelRegistry, drain_seconds: float) -> None:
-        super().__init__(config)
-        self._registry = registry
-        self._drain_seconds = drain_seconds
-        self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
+    The event loop has a thread of its own. This one only waits for signals, so it acts on them whatever else is stuck.
+    """
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    thread = threading.Thread(target=server.run, args=[[listener]], name="tokenloom-http", daemon=True)
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig != signal.SIGTERM or self._stop.is_set():
-            self._loop.call_soon_threadsafe(self._stop_now.set)
-        self._loop.call_soon_threadsafe(self._stop.set)
+    def wait_for_signal(seconds: float) -> int | None:
+        deadline = time.monotonic() + seconds
+        while thread.is_alive() and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                return signals.get(timeout=_POLL_SECONDS)
+        return None
 
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
-        self._registry.on_failure = lambda: self.handle_exit(signal.SIGINT, None)
-        await super().serve(sockets)
+    with _handling([signal.SIGINT, signal.SIGTERM], signals.put):
+        log.info("Serving %s at %s", ", ".join(registry.names), _address(listener))
+        thread.start()
+        first = wait_for_signal(float("inf"))
+        server.should_exit = True
+        if first == signal.SIGTERM:
+            wait_for_signal(drain_seconds)
+        registry.close()
+        thread.join(_LAST_WORDS_SECONDS)
+        _exit(1 if first is None else 0)
 
-    async def main_loop(self) -> None:
-        log.info("Serving %s at %s", ", ".join(self._registry.names), _address(self.servers[0].sockets[0]))
-        await self._stop.wait()  # uvicorn's own loop wakes ten times a second
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        closing, hurried = (
-            asyncio.ensure_future(super().shutdown(sockets)),
-            asyncio.ensure_future(self._stop_now.wait()),
-        )
-        await asyncio.wait([closing, hurried], timeout=self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
-        for model in self._registry.loaded:
-            model.engine.stop(0)
-        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
-        logging.shutdown()
-        # A thread may still be inside a step or a large request, and there is nothing to save.
-        os._exit(int(self._registry.has_failed))
+@contextlib.contextmanager
+def _handling(numbers: Sequence[signal.Signals], handler: Callable[[int], object]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda received, frame: handler(received)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def _exit(status: int) -> NoReturn:
+    """Without waiting for other threads, which may be inside a step or a download. There is nothing to save."""
+    flush_log()
+    os._exit(status)
 
 
 def _address(listener: Any) -> str:

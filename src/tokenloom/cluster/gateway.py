@@ -16,11 +16,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom.api.access import read_keys
 from tokenloom.api.app import guarded
-from tokenloom.api.bodies import dump, json_response, parse_body, receive_body
-from tokenloom.api.errors import HttpError, classify, error_body
-from tokenloom.api.generation import until_hang_up
+from tokenloom.api.bodies import parse_body, receive_body, until_hang_up
+from tokenloom.api.errors import HttpError, classify
+from tokenloom.api.protocols import protocol_for
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cluster.routing import ReplicaRouter, fingerprints, holder_of
+from tokenloom.cluster.routing import ReplicaRouter, holder_of, prefix_hashes
 from tokenloom.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ class _Delegation(Response):
 
 
 class Gateway:
+    """A Ray Serve deployment. `slack` is how far a replica's load may rise before it loses its conversations."""
+
     def __init__(self, replicas: Sequence[Any], settings: ServerSettings, slack: int) -> None:
         self._replicas = replicas
         self._settings = settings
@@ -54,28 +56,25 @@ class Gateway:
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await receive_body(HttpRequest(scope, receive), self._settings.max_body_size)
+            data = await receive_body(HttpRequest(scope, receive), self._settings)
             if scope["path"] == "/metrics":
                 await Response(await self._metrics(scope), media_type=CONTENT_TYPE_PLAIN_0_0_4)(scope, receive, send)
             else:
                 await until_hang_up(receive, self._forward(scope, data, send))
         except Exception as error:
-            failure = classify(error)
-            await json_response(error_body(failure, scope["path"]), failure.status, failure.headers)(
-                scope, receive, send
-            )
+            await protocol_for(scope["path"]).error_response(classify(error))(scope, receive, send)
 
     def _inspect(self, scope: Scope, data: bytes) -> tuple[int | None, list[bytes]]:
         try:
-            body = parse_body(data, self._settings.max_json_depth) if data else {}
+            body = parse_body(data, self._settings) if data else {}
         except RequestError:  # a replica will say what is wrong with it
             body = {}
-        return holder_of(scope["path"], body), fingerprints(scope["owner"] or "", body)
+        return holder_of(scope["path"], body), prefix_hashes(scope["owner"] or "", body)
 
     async def _forward(self, scope: Scope, data: bytes, send: Send) -> None:
-        holder, prints = await asyncio.to_thread(self._inspect, scope, data)
+        holder, hashes = await asyncio.to_thread(self._inspect, scope, data)
         while healthy := [index for index in range(len(self._replicas)) if index not in self._suspects]:
-            index = holder if holder is not None and holder in healthy else self._router.pick(prints, healthy)
+            index = holder if holder is not None and holder in healthy else self._router.pick(hashes, healthy)
             async with self._call(index, scope, data) as messages:
                 if messages is not None:
                     return await self._pass_on(index, messages, scope["path"], send)
@@ -100,18 +99,25 @@ class Gateway:
             messages.cancel()
 
     async def _pass_on(self, index: int, messages: AsyncIterator[Message], path: str, send: Send) -> None:
-        started, events = False, 0
+        protocol = protocol_for(path)
+        framing = protocol.framing
+        has_started = False
+        num_chunks = 0
         try:
             async for message in messages:
-                started, events = True, events + message.get("body", b"").count(b"\n\n")
+                has_started = True
+                body = message.get("body", b"")
+                if body != framing.keep_alive:
+                    num_chunks += body.count(framing.separator)
                 await send(message)
         except Exception as error:
             log.warning("Replica %d failed in mid-request: %s", index, type(error).__name__)
             self._suspect(index)
             failure = HttpError(502, "the replica that was answering has failed")
-            if not started:
+            if not has_started:
                 raise failure from None
-            await send({"type": "http.response.body", "body": _error_event(failure, path, events)})
+            last = framing.frame(protocol.error_chunk(failure), num_chunks) + framing.end
+            await send({"type": "http.response.body", "body": last})
 
     def _suspect(self, index: int) -> None:
         async def await_recovery() -> None:
@@ -138,23 +144,3 @@ class Gateway:
                     family.name, Metric(family.name, family.documentation, family.type)
                 ).samples += samples
         return generate_latest(SimpleNamespace(collect=families.values))
-
-
-def _error_event(failure: HttpError, path: str, events: int) -> bytes:
-    if path == "/v1/responses":
-        event = {
-            "type": "error",
-            "code": "server_error",
-            "message": failure.message,
-            "param": None,
-            "sequence_number": events,
-        }
-    else:
-        event = error_body(failure, path)
-    return (
-        (b"event: error\n" if "type" in event else b"")
-        + b"data: "
-        + dump(event)
-        + b"\n\n"
-        + b"data: [DONE]\n\n" * path.endswith("completions")
-    )

@@ -9,11 +9,11 @@ from typing import Any
 
 from tokenloom.api.settings import ServerSettings
 from tokenloom.backends.extras import require_extra
-from tokenloom.backends.machine import physical_cores
+from tokenloom.backends.machine import free_memory, physical_cores
 from tokenloom.cluster.gateway import Gateway
 from tokenloom.cluster.replica import Replica
-from tokenloom.engine.settings import EngineSettings
 from tokenloom.errors import SetupError
+from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,10 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
         signal.signal(number, lambda number, frame: stopped.set())
     log.info("Serving %s on %d replicas at http://%s:%d", models[0].name, count, settings.host, settings.port)
     stopped.wait()
-    serve.delete("tokenloom") if settings.ray_address else serve.shutdown()
+    if settings.ray_address:
+        serve.delete("tokenloom")
+    else:
+        serve.shutdown()
     ray.shutdown()
 
 
@@ -66,9 +69,11 @@ def _application(serve: Any, models: list[EngineSettings], settings: ServerSetti
         "logging_config": _QUIET,
     }
     resources = {"num_cpus": models[0].threads, "num_gpus": settings.gpus_per_replica}
+    # Each would otherwise budget the same free memory. Of another cluster's machines we know nothing.
+    memory_limit = None if settings.ray_address else free_memory() // (settings.replicas or 1)
     replicas = [
         serve.deployment(Replica, name=f"replica{index}", ray_actor_options=resources, **common).bind(
-            index, models, settings
+            index, models, settings, memory_limit
         )
         for index in range(settings.replicas or 1)
     ]

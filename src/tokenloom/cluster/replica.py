@@ -8,23 +8,29 @@ from starlette.types import Message, Scope
 
 from tokenloom.api.app import create_routes
 from tokenloom.api.settings import ServerSettings
+from tokenloom.backends.runtime import current_runtime
 from tokenloom.cluster.routing import id_tag
-from tokenloom.engine.registry import ModelRegistry
-from tokenloom.engine.settings import EngineSettings
 from tokenloom.errors import EngineError
 from tokenloom.logs import set_up_logging
+from tokenloom.serving.registry import ModelRegistry
+from tokenloom.serving.settings import EngineSettings
 
 
 class Replica:
-    def __init__(self, index: int, models: list[EngineSettings], settings: ServerSettings) -> None:
+    """A Ray Serve deployment. `memory_limit` is its share, in bytes, of a machine that holds others too."""
+
+    def __init__(
+        self, index: int, models: list[EngineSettings], settings: ServerSettings, memory_limit: int | None
+    ) -> None:
+        current_runtime().memory.process_limit = memory_limit
         set_up_logging(settings.log_level, settings.log_json)
         self._registry = ModelRegistry(models, settings.max_loaded_models)
         self._registry.preload(lambda share: None)
         self._app = create_routes(self._registry, settings, bool(settings.api_key), id_tag(index))
 
     async def check_health(self) -> None:
-        if self._registry.has_failed:
-            raise EngineError("the engine has failed")
+        if (health := self._registry.health()) != "ok":
+            raise EngineError(f"the replica's engine has {health}")
 
     async def ping(self) -> None:
         await self.check_health()

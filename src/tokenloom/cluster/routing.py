@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 _REMEMBERED = 200_000
-_PIECE = 256  # characters of a raw prompt in each fingerprint
+_PIECE = 256  # characters of a raw prompt in each hash
 _MOST_PIECES = 512
 _STORED_ID = re.compile(r"resp_r(\d{1,6})x")
 
@@ -24,7 +24,7 @@ def holder_of(path: str, body: Mapping[str, Any]) -> int | None:
     return int(found[1]) if found else None
 
 
-def fingerprints(owner: str, body: Mapping[str, Any]) -> list[bytes]:
+def prefix_hashes(owner: str, body: Mapping[str, Any]) -> list[bytes]:
     """One for each longer prefix of the request's prompt."""
     content = body.get("messages") or body.get("input") or body.get("prompt") or []
     if isinstance(content, str) or (isinstance(content, list) and content and isinstance(content[0], int)):
@@ -32,11 +32,11 @@ def fingerprints(owner: str, body: Mapping[str, Any]) -> list[bytes]:
     head = [owner, *(body.get(name) for name in ("model", "cache_salt", "tools", "instructions"))]
     system = body.get("system")
     head += system[-1:] if isinstance(system, list) else [system]  # an earlier block may change with every request
-    digest, prints = hashlib.blake2b(json.dumps(head).encode(), digest_size=12), []
+    digest, hashes = hashlib.blake2b(json.dumps(head).encode(), digest_size=12), []
     for piece in content if isinstance(content, list) else ():
         digest.update(json.dumps(piece).encode())
-        prints.append(digest.digest())
-    return prints[:1] + prints[1:][-_MOST_PIECES:]
+        hashes.append(digest.digest())
+    return hashes[:1] + hashes[1:][-_MOST_PIECES:]
 
 
 class ReplicaRouter:
@@ -49,19 +49,19 @@ class ReplicaRouter:
         self._turns = itertools.count()
         self._seen: OrderedDict[bytes, int] = OrderedDict()
 
-    def pick(self, prints: list[bytes], healthy: Collection[int]) -> int:
+    def pick(self, hashes: list[bytes], healthy: Collection[int]) -> int:
         turn, order = next(self._turns), sorted(healthy)
         order = order[turn % len(order) :] + order[: turn % len(order)]
         if not self._by_prefix:
             return order[0]
         chosen = min(order, key=self.load.__getitem__)
-        known = [(depth, self._seen[mark]) for depth, mark in enumerate(prints) if self._seen.get(mark) in healthy]
+        known = [(depth, self._seen[mark]) for depth, mark in enumerate(hashes) if self._seen.get(mark) in healthy]
         if known:
             # A shared system message alone is soon cached everywhere, so it only breaks ties.
             depth, home = known[-1]
-            slack = self._slack if depth > 0 or len(prints) != 2 else 0
+            slack = self._slack if depth > 0 or len(hashes) != 2 else 0
             chosen = home if self.load[home] <= self.load[chosen] + slack else chosen
-        for mark in prints:
+        for mark in hashes:
             self._seen[mark] = chosen
             self._seen.move_to_end(mark)
         while len(self._seen) > _REMEMBERED:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tokenloom import cancellation
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -40,11 +41,11 @@ class Closer:
 
     def __init__(self, tokenizer: Tokenizer, exits: Sequence[str], hints: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
-        self._byte_tokens = tokenizer.vocabulary.single_bytes
+        self._spell = tokenizer.vocabulary.spell
         self._exits = [marker.encode() for marker in exits]
         self._hints = [hint.encode() for hint in dict.fromkeys(hints)][:_MOST_HINTS]
         pieces = dict.fromkeys([*self._hints, *_SINGLE_BYTES])
-        self._pieces = [piece for piece in pieces if all(byte in self._byte_tokens for byte in piece)]
+        self._pieces = [piece for piece in pieces if len(self._spell(piece)) == len(piece)]
         self._end = tokenizer.end_tokens[0]
         self._work_left = 0
 
@@ -71,7 +72,7 @@ class Closer:
                 branch.advance(self._spell(piece))
                 found = self._plan(branch, written + piece)
                 best = found if found is not None and len(found) < len(best) else best
-            step = b"".join(self._tokenizer.vocabulary.data[token] for token in best)[len(written) :][:1]
+            step = self._tokenizer.vocabulary.join(best)[len(written) :][:1]
             walker.advance(self._spell(step))
             written += step
         return best
@@ -80,14 +81,18 @@ class Closer:
         used: Counter[bytes] = Counter()
         choice = b""
         while not grammar.may_end:
-            step = grammar.forced_bytes() or (choice := self._choose(grammar, used))
+            cancellation.check()
+            step = grammar.forced_bytes()
+            if not step:
+                step = choice = self._choose(grammar, used)
+                used[choice] += 1
             self._work_left -= _WORK_OF_A_STEP + len(step)
             if not step or self._work_left < 0:
                 return None
             grammar.advance(self._spell(step))
             written += step
             # A choice that leads into an object or a list may lead into itself, so it counts as much used.
-            used[choice] += (step is choice) + _COST_OF_NESTING * (step.count(b"{") + step.count(b"["))
+            used[choice] += _COST_OF_NESTING * (step.count(b"{") + step.count(b"["))
         return self._tokenizer.encode_bytes(written)
 
     def _choose(self, grammar: Grammar, used: Counter[bytes]) -> bytes:
@@ -105,7 +110,7 @@ class Closer:
                 return mark
         # The least used goes first, so that a loop in a pattern or a schema is left sooner or later.
         allowed = [piece for piece in self._pieces if piece[0] < 0x80 and self._accepts(grammar, piece)]
-        allowed.sort(key=lambda piece: used[piece] - _HINTS_HEAD_START * (piece in self._hints))
+        allowed.sort(key=lambda piece: used[piece] - (_HINTS_HEAD_START if piece in self._hints else 0))
         ending = next(
             (piece for piece in allowed if piece != b"\\" and self._ends(grammar, piece)), None
         ) or self._filling(grammar)
@@ -133,6 +138,3 @@ class Closer:
     def _accepts(self, grammar: Grammar, data: bytes) -> bool:
         self._work_left -= 1
         return grammar.count_valid(self._spell(data)) == len(data)
-
-    def _spell(self, data: bytes) -> list[int]:
-        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]

@@ -1,15 +1,20 @@
-"""Compiles a request's constraints, and keeps the latest for the next request. Any thread may call it."""
+"""Compiles a request's constraints."""
 
+import hashlib
 import json
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 
+from tokenloom import cancellation
+from tokenloom.decoding import isolation
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.decoding.schema import rewrite
 from tokenloom.decoding.stack import with_stack_for
@@ -20,16 +25,22 @@ from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
-_KEPT = 64
-_MOST_USES = 256  # copies share a lexer that grows as it is used, so it is rebuilt well before its limit
+_KEPT_SOURCES = 64
+_KEPT_CHARACTERS = 1 << 24
+_POLL_SECONDS = 0.05
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
-@dataclass
-class Compiled:
-    grammar: Grammar
-    ignored: list[str]
-    uses: int = 0
+@dataclass(frozen=True)
+class _Source:
+    """A request's constraints, translated for llguidance."""
+
+    alternatives: tuple[tuple[str, str], ...]  # each one's grammar, and the field that it came from
+    ignored: tuple[str, ...]  # the keywords that it does not enforce
+
+    @property
+    def size(self) -> int:
+        return sum(len(text) for text, _ in self.alternatives)
 
 
 class _Tokens:
@@ -41,39 +52,74 @@ class _Tokens:
         self.eos_token_id = tokenizer.end_tokens[0]
         self.bos_token_id = None
         self.special_token_ids = sorted({*vocabulary.control, *tokenizer.end_tokens})
-        self.tokens = vocabulary.data
+        self.tokens = list(vocabulary.data)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode_bytes(text)
 
 
 class GrammarCompiler:
+    """Any thread may call it.
+
+    It keeps recent translations, which are plain text, and never a compiled grammar. The copies of one would share
+    its lexer's states and limits, and so one request could fail, or pass, for what others had asked.
+    """
+
     def __init__(self, tokenizer: Tokenizer, most_characters: int = 1 << 22, seconds: float = 60.0) -> None:
         self._tokenizer = tokenizer
         self._most_characters = most_characters
         self._seconds = seconds
-        self._lock = threading.Lock()
-        self._cache: OrderedDict[str, Compiled] = OrderedDict()
+        self._lock = threading.Lock()  # for the two tables below
+        self._sources: OrderedDict[bytes, _Source] = OrderedDict()  # the longest unused first
+        self._translating: weakref.WeakValueDictionary[bytes, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def compile(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
-        """A grammar at its start, with its first mask computed, and the keywords that it does not enforce."""
-        key = repr((output, layout))
+        """A new grammar at its start, with its first mask computed, and the keywords that it does not enforce."""
+        description = repr((output, layout))
         param = output.param if output else "tools"
-        if len(key) > self._most_characters:
+        if len(description) > self._most_characters:
             raise RequestError(f"{param} is larger than the limit of {self._most_characters} characters", param)
+        key = hashlib.sha256(description.encode()).digest()
+        try:
+            with cancellation.time_limit(self._seconds):
+                return with_stack_for(len(description), lambda: self._compile(key, output, layout))
+        except cancellation.OutOfTime:
+            raise RequestError(f"{param} took longer than {self._seconds} seconds to compile", param) from None
+
+    def _compile(self, key: bytes, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
+        with self._turn_at(key):
+            source = self._sources.get(key)
+            if source is None:
+                try:
+                    source = self._translate(output, layout, probe=False)
+                    grammar = self._build(source)
+                except RequestError:  # again, to name the keyword at fault or to go without it
+                    source = self._translate(output, layout, probe=True)
+                    grammar = self._build(source)
+                self._keep(key, source)
+                return grammar, list(source.ignored)
+        self._keep(key, source)
+        return self._build(source), list(source.ignored)
+
+    @contextmanager
+    def _turn_at(self, key: bytes) -> Iterator[None]:
+        """Of equal requests that arrive together, one translates while the others wait for its result."""
         with self._lock:
-            compiled = self._cache.pop(key, None)
-        if compiled is None or compiled.uses >= _MOST_USES:
-            try:
-                compiled = with_stack_for(len(key), self._seconds, lambda: self._build_or_explain(key, output, layout))
-            except TimeoutError:
-                raise RequestError(f"{param} took longer than {self._seconds} seconds to compile", param) from None
+            turn = self._translating.setdefault(key, threading.Semaphore())
+        while not turn.acquire(timeout=_POLL_SECONDS):
+            cancellation.check()
+        try:
+            yield
+        finally:
+            turn.release()
+
+    def _keep(self, key: bytes, source: _Source) -> None:
         with self._lock:
-            compiled.uses += 1
-            self._cache[key] = compiled
-            while len(self._cache) > _KEPT:
-                self._cache.popitem(last=False)
-            return compiled.grammar.copy(), compiled.ignored
+            self._sources[key] = source
+            self._sources.move_to_end(key)
+            size = sum(kept.size for kept in self._sources.values())
+            while len(self._sources) > _KEPT_SOURCES or (size > _KEPT_CHARACTERS and len(self._sources) > 1):
+                size -= self._sources.popitem(last=False)[1].size
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -81,60 +127,56 @@ class GrammarCompiler:
             raise RequestError("this model has no end token, so its answers cannot be constrained")
         return LLTokenizer(TokenizerWrapper(_Tokens(self._tokenizer)), eos_token=list(self._tokenizer.end_tokens))
 
-    def _build_or_explain(self, key: str, output: OutputFormat | None, layout: ReplyLayout) -> Compiled:
-        try:
-            return self._build(key, output, layout, probe=False)
-        except RequestError:  # again, to name the keyword at fault or to go without it
-            return self._build(key, output, layout, probe=True)
-
-    def _build(self, key: str, output: OutputFormat | None, layout: ReplyLayout, probe: bool) -> Compiled:
+    def _translate(self, output: OutputFormat | None, layout: ReplyLayout, probe: bool) -> _Source:
         bodies: list[tuple[dict[str, Any], str]] = []
         ignored: list[str] = []
         if output is not None:
-            bodies.append((_body(output, probe, ignored), output.param))
+            bodies.append((self._body(output, probe, ignored), output.param))
         if layout.tool_format is not None:
             tools = ToolGrammar(layout, layout.tool_format, probe)
             bodies.append(({"lark_grammar": tools.lark}, "tools"))
             ignored += tools.ignored
         inputs = [
-            {**_body(tool.grammar, probe, ignored), "name": f"{RAW_INPUT}{index}"}
+            {**self._body(tool.grammar, probe, ignored), "name": f"{RAW_INPUT}{index}"}
             for index, tool in enumerate(layout.tools)
             if tool.grammar
         ]
-        matchers, words = [], -(-self._tokenizer.vocabulary.size // 32)
+        alternatives = []
         for body, param in bodies:
-            matchers.append(
-                LLMatcher(
-                    self._vocabulary,
-                    json.dumps({"grammars": _after(layout.thinking, body) + inputs}),
-                    log_level=0,
-                    limits=_LIMITS,
-                )
-            )
-            Grammar(matchers[-1:], words, param).mask()
-        grammar = Grammar(matchers, words, " with ".join(param for _, param in bodies), lambda: self._forget(key))
+            text = json.dumps({"grammars": _after(layout.thinking, body) + inputs})
+            if not isolation.survives_compiling(text, self._seconds):
+                raise RequestError(f"{param} is too intricate to compile", param, "grammar_error")
+            alternatives.append((text, param))
+        return _Source(tuple(alternatives), tuple(ignored))
+
+    def _build(self, source: _Source) -> Grammar:
+        words = -(-self._tokenizer.vocabulary.size // 32)
+        matchers = []
+        for text, param in source.alternatives:
+            cancellation.check()
+            matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=_LIMITS)
+            Grammar([matcher], words, param).mask()  # alone, so that an error names its own field
+            matchers.append(matcher)
+        grammar = Grammar(matchers, words, " with ".join(param for _, param in source.alternatives))
         grammar.mask()
-        return Compiled(grammar, ignored)
+        return grammar
 
-    def _forget(self, key: str) -> None:
-        self._cache.pop(key, None)
-
-
-def _body(output: OutputFormat, probe: bool, ignored: list[str]) -> dict[str, Any]:
-    if output.kind == "json":
-        schema = rewrite(output.value, output.strict, output.param, probe)
-        ignored += schema.ignored
-        return {"json_schema": json.loads(schema.standalone(schema.root))}
-    if output.kind == "choice":
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {_any_of(output.value)}"}
-    try:
-        text = grammar_from(output.kind, output.value)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(
-            f"{output.param} cannot be read: {str(error)[:400]}", output.param, "grammar_error"
-        ) from None
-    is_wrapped = output.kind == "regex" and text.startswith("{")
-    return dict(json.loads(text)["grammars"][0]) if is_wrapped else {"lark_grammar": text}
+    def _body(self, output: OutputFormat, probe: bool, ignored: list[str]) -> dict[str, Any]:
+        """One constraint as a grammar of llguidance's. The keywords that it does not enforce are added to `ignored`."""
+        if output.kind == "json":
+            schema = rewrite(output.value, output.strict, output.param, probe)
+            ignored += schema.ignored
+            return {"json_schema": json.loads(schema.standalone(schema.root))}
+        if output.kind == "choice":
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {_any_of(output.value)}"}
+        try:
+            if output.kind == "grammar":
+                return {"lark_grammar": isolation.convert_grammar(output.value, self._seconds)}
+            text = grammar_from("regex", output.value)
+        except (ValueError, RecursionError) as error:
+            message = f"{output.param} cannot be read: {str(error)[:400]}"
+            raise RequestError(message, output.param, "grammar_error") from None
+        return dict(json.loads(text)["grammars"][0]) if text.startswith("{") else {"lark_grammar": text}
 
 
 def _any_of(texts: Sequence[str]) -> str:

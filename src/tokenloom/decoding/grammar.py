@@ -1,6 +1,6 @@
 """A position in a compiled grammar. llguidance reports an error by allowing only the end token; here it raises."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher
@@ -11,20 +11,21 @@ from tokenloom.errors import RequestError
 
 
 class Grammar:
-    """An answer has to follow one of several alternatives, such as a schema and a tool call, each with a matcher."""
+    """An answer has to follow one of several alternatives, such as a schema and a tool call, each with a matcher.
 
-    def __init__(
-        self, matchers: Sequence[LLMatcher], words: int, param: str, on_error: Callable[[], object] = lambda: None
-    ) -> None:
+    A grammar and its copies share a lexer, which builds its states as they are needed and has a limit on them. So
+    they belong to one request, and are used by one thread at a time.
+    """
+
+    def __init__(self, matchers: Sequence[LLMatcher], words: int, param: str) -> None:
         self._matchers = list(matchers)
         self._words = words  # in a mask
         self._param = param
-        self._on_error = on_error
         self._mask: Mask | None = None
         self._check()
 
     def copy(self) -> "Grammar":
-        twin = Grammar([matcher.deep_copy() for matcher in self._matchers], self._words, self._param, self._on_error)
+        twin = Grammar([matcher.deep_copy() for matcher in self._matchers], self._words, self._param)
         twin._mask = self._mask
         return twin
 
@@ -68,7 +69,6 @@ class Grammar:
     def _check(self) -> None:
         for matcher in self._matchers:
             if matcher.is_error():
-                self._on_error()
                 raise RequestError(
                     f"{self._param} cannot be followed: {cause(matcher.get_error())}", self._param, "grammar_error"
                 )

@@ -1,5 +1,6 @@
 """All that constrains one choice: its grammar, its thinking budget and its duty to close in time."""
 
+import copy
 from dataclasses import dataclass, field
 
 from tokenloom.decoding.closing import Closer
@@ -22,18 +23,25 @@ class Constraints:
 
 
 class Guide:
-    """Its state is a function of the tokens that were drawn, so it can be made anew and replayed."""
+    """Its state is a function of the tokens that were drawn, so a copy can be brought up to date by replay."""
 
     def __init__(self, constraints: Constraints, tokenizer: Tokenizer, remaining_tokens: int) -> None:
         self.remaining_tokens = remaining_tokens  # tokens that the answer may still have
-        self.thought = ThinkingState(constraints.thinking, constraints.thinking_budget)
+        self.thinking = ThinkingState(constraints.thinking, constraints.thinking_budget)
         self._tokenizer = tokenizer
         self._grammar = constraints.grammar and constraints.grammar.copy()
         self._closer = constraints.closer
         self._plan = constraints.shortest
         self._must_close = False
 
+    def copy(self) -> "Guide":
+        twin = copy.copy(self)
+        twin.thinking = copy.copy(self.thinking)
+        twin._grammar = self._grammar and self._grammar.copy()
+        return twin
+
     def mask(self) -> Mask | None:
+        """The tokens that may come next, or None for all."""
         return self._grammar.mask() if self._grammar else None
 
     def accept(self, token: int) -> bool:
@@ -50,7 +58,7 @@ class Guide:
             self._plan = plan
         if grammar is not None:
             grammar.advance([token])
-        self.thought.advance(self._tokenizer.vocabulary.data[token])
+        self.thinking.advance(self._tokenizer.vocabulary.data[token])
         self.remaining_tokens -= 1
         return True
 
@@ -73,12 +81,13 @@ class Guide:
         return self._tokenizer.encode_bytes(data) if data else []
 
     def possible(self, draft_tokens: list[int]) -> list[int]:
+        """As many of the drafts as the grammar allows."""
         return (
             draft_tokens[: self._grammar.count_valid(draft_tokens)] if self._grammar and draft_tokens else draft_tokens
         )
 
     def _forced(self) -> list[int]:
-        if marker := self.thought.overdue():
+        if marker := self.thinking.overdue():
             return self._tokenizer.encode_fragment(marker)
         if self._grammar is None:
             return []

@@ -31,14 +31,16 @@ class NgramProposer:
         """Notes the drafts that a step is going to check."""
         self._unchecked = draft_tokens[::-1]
         self._from_prediction = 0 <= self._next < self._prediction_length
-        self.predicted += len(draft_tokens) * self._from_prediction
+        if self._from_prediction:
+            self.predicted += len(draft_tokens)
 
     def observe(self, token: int, drawn: bool) -> bool:
         """Takes the answer's next token. Returns whether it was a submitted draft."""
         accepted = bool(self._unchecked) and self._unchecked.pop() == token
         if not accepted:
             self._unchecked = []
-        self.predicted_rightly += accepted and self._from_prediction
+        elif self._from_prediction:
+            self.predicted_rightly += 1
         self._follow(token, drawn)
         return accepted
 
@@ -53,7 +55,8 @@ class NgramProposer:
         if drawn and self._next >= 0:
             self._odds[self._match] += _LEARNING_RATE * (right - self._odds[self._match])
         if right and self._match != 1:
-            self._next, self._match = self._next + 1, min((self._match or 2) + 1, _LONGEST_MATCH)
+            self._next += 1
+            self._match = _grown(self._match)
             return
         was_in_a_run = self._match >= _RUN_WORTH_RESUMING
         if was_in_a_run:
@@ -66,9 +69,13 @@ class NgramProposer:
         """As many tokens as each have at least this chance of being used."""
         if self._next < 0:
             return []
-        chance, match, count = 1.0, self._match, 0
-        while count < _MOST_DRAFT_TOKENS and (chance := chance * self._odds[match]) >= min_accept_prob:
-            match, count = min((match or 2) + 1, _LONGEST_MATCH), count + 1
+        count = 0
+        match = self._match
+        chance = self._odds[match]
+        while count < _MOST_DRAFT_TOKENS and chance >= min_accept_prob:
+            count += 1
+            match = _grown(match)
+            chance *= self._odds[match]
         return list(map(ord, self._text[self._next : self._next + count].partition(_SEPARATOR)[0]))
 
     def _search(self) -> None:
@@ -81,3 +88,8 @@ class NgramProposer:
             if place < 0 and (place := text.rfind(ending, 0, before)) < 0:
                 break
             self._next, self._match = place + length, length
+
+
+def _grown(match: int) -> int:
+    """A match's length after one more right token. Going on past a changed token counts as a match of two."""
+    return min((match or 2) + 1, _LONGEST_MATCH)

@@ -1,6 +1,7 @@
 """Penalties on repetition. They are worked out from the tokens so far, and keep no state."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tokenloom.decoding.logits import Ids, Logits
@@ -28,16 +29,22 @@ def penalize(logits: Logits, tokens: Ids, prompt_length: int, options: Options) 
 def penalize_runs(logits: Logits, tokens: Ids, breaks: NDArray[np.bool_], options: Options) -> None:
     """DRY: where the last tokens have come before, the token that followed them then is penalized."""
     tokens = _last(tokens, options.dry_penalty_last_n)
-    followers = np.arange(1, len(tokens))
-    longest: dict[int, int] = {}
-    for length in range(1, min(_LONGEST_RUN, len(tokens)) + 1):
-        followers = followers[followers >= length]
-        followers = followers[tokens[followers - length] == tokens[-length]]
-        if breaks[tokens[-length]] or len(followers) == 0:
-            break
-        if length >= options.dry_allowed_length:
-            longest.update(dict.fromkeys(np.unique(tokens[followers]).tolist(), length))
-    for token, length in longest.items():
-        if not breaks[token]:
-            penalty = options.dry_multiplier * options.dry_base ** (length - options.dry_allowed_length)
-            logits[token] -= min(penalty, _LARGEST_PENALTY)
+    if len(tokens) < 2 or breaks[tokens[-1]]:
+        return
+    # The run to look for is the end of the text, back to the last breaker.
+    ending = tokens[-_LONGEST_RUN:]
+    if len(breakers := np.flatnonzero(breaks[ending])):
+        ending = ending[breakers[-1] + 1 :]
+    # Each earlier place of the last token ends a run. Its length is how far the tokens before it match too.
+    ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+    padded = np.concatenate([np.full(len(ending), -1), tokens]).astype(np.int32)
+    before = sliding_window_view(padded, len(ending) + 1)[ends]
+    matches = before == np.array([-2, *ending], np.int32)  # the first column never matches, so every run ends
+    lengths = matches[:, ::-1].argmin(axis=1)
+    followers = tokens[ends + 1]
+    counted = (lengths >= options.dry_allowed_length) & ~breaks[followers]
+    # Each pair of a token and a length as one number. Sorted, a token's longest run comes last, and so is kept.
+    runs = np.unique(followers[counted] * (_LONGEST_RUN + 1) + lengths[counted])
+    for token, length in dict(divmod(run, _LONGEST_RUN + 1) for run in runs.tolist()).items():
+        penalty = options.dry_multiplier * options.dry_base ** (length - options.dry_allowed_length)
+        logits[token] -= min(penalty, _LARGEST_PENALTY)

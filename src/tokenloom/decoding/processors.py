@@ -1,14 +1,12 @@
-"""The operator's own logits processors: loading them, checking them and calling them."""
+"""The operator's own logits processors: checking them and calling them."""
 
-import importlib
-import importlib.util
+import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,6 @@ from tokenloom.decoding.logits import Ids, Logits
 from tokenloom.errors import EngineError, RequestError, SetupError
 from tokenloom.options import ProcessorCall
 
-ENTRY_POINT_GROUP = "tokenloom.logits_processors"
 _FORMS = "a function (tokens, logits, **args), or a class whose __call__ takes (tokens, logits)"
 _LARGEST = 1e30  # leaves room for the sampler's arithmetic in float32
 
@@ -40,15 +37,15 @@ class ProcessorKind:
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self._target = target
-        self._is_class = inspect.isclass(target)
-        call = target.__call__ if self._is_class else target
+        self.is_class = inspect.isclass(target)
+        call = target.__call__ if self.is_class else target
         try:
             if inspect.iscoroutinefunction(call) or (
-                self._is_class and not any("__call__" in vars(c) for c in target.__mro__)
+                self.is_class and not any("__call__" in vars(c) for c in target.__mro__)
             ):
                 raise TypeError("it is async, or has no __call__")
             signature = inspect.signature(target)
-            if self._is_class:
+            if self.is_class:
                 inspect.signature(call).bind(None, None, None)
             else:
                 signature.bind_partial(None, None)
@@ -60,15 +57,27 @@ class ProcessorKind:
             raise SetupError(f"logits processor {name} must be {_FORMS}: {error}") from None
         self._signature = signature
 
+    def source_code(self) -> str:
+        """That of the module that defines it, or nothing if that cannot be had."""
+        try:
+            return inspect.getsource(sys.modules[self._target.__module__])
+        except (AttributeError, KeyError, OSError, TypeError):
+            return ""
+
     def make(self, args: Mapping[str, Any], context: ProcessorContext) -> Callable[[Ids, Logits], Any]:
+        """A new instance of the class, or the function with its arguments bound."""
         args = {key: self._checked(key, value) for key, value in args.items()}
         if "context" in self._signature.parameters:
             args["context"] = context
         try:
             self._signature.bind(**args)
-            return self._target(**args) if self._is_class else partial(self._target, **args)
+            return self._target(**args) if self.is_class else partial(self._target, **args)
         except Exception as error:
             raise RequestError(f"logits processor {self.name} refuses its args: {error}", "logits_processors") from None
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise  # a real Ctrl-C, in a program that uses LLM
+            raise EngineError(f"logits processor {self.name} raised {type(error).__name__}: {error}") from error
 
     def _checked(self, key: str, value: Any) -> Any:
         """Holds an argument to its annotation, if it has one that pydantic understands."""
@@ -84,72 +93,69 @@ class ProcessorKind:
             return value
 
 
-def load_processors(specs: Iterable[str]) -> dict[str, ProcessorKind]:
-    """Those that installed packages declare, and those given as NAME=module:attribute or NAME=file.py:attribute."""
-    loaders: dict[str, Callable[[], Any]] = {point.name: point.load for point in entry_points(group=ENTRY_POINT_GROUP)}
-    for spec in specs:
-        name, _, location = spec.partition("=")
-        module, _, attribute = location.rpartition(":")
-        if not (name and module and attribute):
-            raise SetupError(f"--logits-processor {spec}: expected NAME=module:attribute or NAME=file.py:attribute")
-        loaders[name] = partial(_import, module, attribute)
-    kinds = {}
-    for name, load in loaders.items():
-        try:
-            target = load()
-        except Exception as error:
-            raise SetupError(f"logits processor {name} cannot be loaded: {type(error).__name__}: {error}") from None
-        kinds[name] = ProcessorKind(name, target)
-    return kinds
-
-
-def _import(location: str, attribute: str) -> Any:
-    path = Path(location).expanduser()
-    if path.suffix != ".py":
-        if "" not in sys.path:
-            sys.path.append("")  # a console script does not look in the current folder
-        return getattr(importlib.import_module(location), attribute)
-    spec = importlib.util.spec_from_file_location(f"tokenloom_processor_{path.stem}", path)
-    assert spec is not None and spec.loader is not None, "any path that ends in .py has a loader"
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, attribute)
-
-
 class Processors:
-    """One choice's own instances."""
+    """One choice's own processors. Whatever they raise, `SystemExit` included, becomes that request's error."""
 
     def __init__(
         self, calls: Sequence[ProcessorCall], kinds: Mapping[str, ProcessorKind], context: ProcessorContext
     ) -> None:
-        self._steps = []
-        for call in calls:
-            if not isinstance(call.processor, str):
-                kind = ProcessorKind(getattr(call.processor, "__name__", type(call.processor).__name__), call.processor)
-            elif call.processor in kinds:
-                kind = kinds[call.processor]
-            else:
-                message = f"no logits processor is named {call.processor[:80]!r}; loaded: {', '.join(kinds) or 'none'}"
-                raise RequestError(message, "logits_processors")
-            self._steps.append((kind.name, kind.make(call.args, context)))
+        self._context = context
+        self._kinds = [_kind_of(call, kinds) for call in calls]
+        self._instances = [kind.make(call.args, context) for kind, call in zip(self._kinds, calls, strict=True)]
 
     def __bool__(self) -> bool:
-        return bool(self._steps)
+        return bool(self._kinds)
+
+    @property
+    def have_state(self) -> bool:
+        """Whether any is an instance of a class. A function is taken to depend on its arguments alone."""
+        return any(kind.is_class for kind in self._kinds)
+
+    def snapshot(self) -> "Processors | None":
+        """A copy that goes on apart from this one, or None if an instance cannot be copied."""
+        context = self._context
+        shared = {id(part): part for part in (context, context.encode, context.decode)}  # they lead to the tokenizer
+        twin = copy.copy(self)
+        try:
+            twin._instances = [
+                copy.deepcopy(instance, shared) if kind.is_class else instance
+                for kind, instance in zip(self._kinds, self._instances, strict=True)
+            ]
+        except BaseException:  # it holds a lock or a file, say; copying runs its code, which may raise anything
+            return None
+        return twin
 
     def apply(self, tokens: Ids, logits: Logits) -> Logits:
-        """Processors get copies, so that nothing they keep or change can reach another request."""
-        for name, step in self._steps:
+        """A new row. Processors get copies, so that nothing they keep or change can reach another request."""
+        for kind, instance in zip(self._kinds, self._instances, strict=True):
             row = logits.copy()
             try:
-                result = step(tokens.copy(), row)
+                result = instance(tokens.copy(), row)
                 with np.errstate(over="ignore"):
                     row = np.array(row if result is None else result, np.float32)
-            except (Exception, SystemExit) as error:
-                raise EngineError(f"logits processor {name} raised {type(error).__name__}: {error}") from error
-            if row.shape != logits.shape:
-                raise EngineError(f"logits processor {name} returned shape {row.shape}, not {logits.shape}")
-            if np.isnan(highest := row.max()) or highest == -np.inf:
-                raise EngineError(f"logits processor {name} returned {'NaN' if np.isnan(highest) else 'only -inf'}")
-            row[row < -_LARGEST] = -np.inf if highest >= -_LARGEST else -_LARGEST
-            logits = np.minimum(row, np.float32(_LARGEST), out=row)
+            except BaseException as error:  # this is the engine's thread, where no real KeyboardInterrupt comes
+                raise EngineError(f"logits processor {kind.name} raised {type(error).__name__}: {error}") from error
+            logits = _checked_row(kind.name, row, logits.shape)
         return logits
+
+
+def _kind_of(call: ProcessorCall, kinds: Mapping[str, ProcessorKind]) -> ProcessorKind:
+    if not isinstance(call.processor, str):
+        return ProcessorKind(getattr(call.processor, "__name__", type(call.processor).__name__), call.processor)
+    if call.processor not in kinds:
+        message = f"no logits processor is named {call.processor[:80]!r}; loaded: {', '.join(kinds) or 'none'}"
+        raise RequestError(message, "logits_processors")
+    return kinds[call.processor]
+
+
+def _checked_row(name: str, row: Logits, shape: tuple[int, ...]) -> Logits:
+    """A processor's result, brought into the range that the sampler can work in."""
+    if row.shape != shape:
+        raise EngineError(f"logits processor {name} returned shape {row.shape}, not {shape}")
+    highest = row.max()
+    if np.isnan(highest):
+        raise EngineError(f"logits processor {name} returned NaN")
+    if highest == -np.inf:
+        raise EngineError(f"logits processor {name} returned only -inf")
+    row[row < -_LARGEST] = -np.inf if highest >= -_LARGEST else -_LARGEST
+    return np.minimum(row, np.float32(_LARGEST), out=row)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokenloom import cancellation
 from tokenloom.decoding.logits import Ids, mask_of
 from tokenloom.errors import RequestError
 from tokenloom.options import Options
@@ -18,6 +19,8 @@ def check_tokens(tokens: Sequence[int], vocab_size: int, param: str) -> None:
 
 
 class TokenRules:
+    """The sampler's tables for one request. Its choices share them, and nothing changes them."""
+
     def __init__(self, options: Options, tokenizer: Tokenizer, constrained: bool) -> None:
         vocabulary = tokenizer.vocabulary
         size = self.vocab_size = vocabulary.size
@@ -26,6 +29,7 @@ class TokenRules:
         biases: dict[int, float] = {}
         banned = {*options.banned_tokens, *vocabulary.containing(options.banned_strings)}
         for key, bias in options.logit_bias:
+            cancellation.check()
             tokens = [key] if isinstance(key, int) else _tokens_for(key, tokenizer)
             check_tokens(tokens, size, "logit_bias")
             if bias is None:

@@ -4,41 +4,32 @@ import hashlib
 import math
 import secrets
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from tokenloom import _kernels
 from tokenloom.decoding import penalties, truncation
-from tokenloom.decoding.logits import KERNELS, Ids, Logits, Mask, softmax
+from tokenloom.decoding.logits import Candidates, Ids, Logits, Mask
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.errors import EngineError
 from tokenloom.options import Options
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _TOKEN_DRAW, _XTC_DRAW = 0, 1
 
 
-@dataclass(slots=True)
-class Candidates:
-    """The tokens still in the running. While that is the whole vocabulary, there are no `ids`."""
-
-    logits: Logits
-    ids: Ids | None = None
-
-    def keep(self, places: Ids) -> None:
-        self.logits, self.ids = self.logits[places], places if self.ids is None else self.ids[places]
-
-    def token_at(self, place: int) -> int:
-        return place if self.ids is None else int(self.ids[place])
-
-
 class Sampler:
-    """Each random number is a function of the seed, the choice and the position, so no draw depends on another."""
+    """Each random number is a function of the seed, the choice and the position, so no draw depends on another.
 
-    def __init__(self, options: Options, rules: TokenRules, choice: int, prompt_length: int) -> None:
+    A *position* here counts from the start of the answer.
+    """
+
+    def __init__(
+        self, options: Options, rules: TokenRules, kernels: _kernels.LogitKernels, choice: int, prompt_length: int
+    ) -> None:
         self._options = options
         self._rules = rules
+        self._kernels = kernels
         self._prompt_length = prompt_length
         self._key = f"{secrets.randbits(64) if options.seed is None else options.seed} {choice}"
         self._surprise_caps = [(-1, 2 * options.mirostat_tau)]  # mirostat's state, after each position
@@ -46,15 +37,18 @@ class Sampler:
     def draw(
         self, logits: Logits, tokens: Ids, mask: Mask | None, banned_here: Collection[int] = ()
     ) -> tuple[Candidates, int]:
-        """Returns the distribution that was drawn from, and the place drawn in it. `logits` is overwritten."""
+        """Returns the distribution that was drawn from, and the place drawn in it. `logits` is overwritten.
+
+        `tokens` are the prompt and the answer so far. Drawing at an earlier position than last time rewinds.
+        """
+        options = self._options
         position = len(tokens) - self._prompt_length
         self._apply_penalties(logits, tokens)
         self._restrict(logits, position, mask, banned_here)
-        candidates = Candidates(logits)
-        options = self._options
+        candidates = Candidates(self._kernels, logits)
         if not options.temperature_last:
             if options.top_k and not (options.dynatemp_range or options.top_n_sigma):
-                candidates.keep(truncation.top_k(logits, options.top_k))  # the same result, with far less to divide
+                candidates.keep(candidates.top_k(options.top_k))  # the same result, with far less to divide
             self._apply_temperature(candidates)
         if len(candidates.logits) > 1:
             for places in self._truncations(candidates, position):
@@ -64,11 +58,11 @@ class Sampler:
         if options.mirostat:
             return candidates, self._mirostat(candidates, position)
         weights = np.empty_like(candidates.logits)
-        KERNELS.exp_sum(candidates.logits, KERNELS.highest(candidates.logits), weights)
+        candidates.exp_sum(weights)
         return candidates, _kernels.draw(weights, self.fraction(position))
 
     def fraction(self, position: int) -> float:
-        """How far through the probability mass the draw at this position of the answer lands."""
+        """How far through the probability mass the draw at this position lands."""
         return self._random(position, _TOKEN_DRAW)
 
     def _random(self, position: int, draw: int) -> float:
@@ -89,8 +83,8 @@ class Sampler:
             both = rules.allowed if mask is None else rules.allowed & mask
             mask = both if both.any() else mask
         if mask is not None:
-            KERNELS.apply_mask(logits, mask)
-        if not math.isfinite(KERNELS.highest(logits)):
+            self._kernels.apply_mask(logits, mask)
+        if not math.isfinite(self._kernels.highest(logits)):
             raise EngineError("no token can be drawn: the model's logits are not finite")
         bans = [rules.banned]
         if position < self._options.min_tokens:
@@ -100,43 +94,41 @@ class Sampler:
         for banned in filter(len, bans):
             before = logits[banned]
             logits[banned] = -np.inf
-            if KERNELS.highest(logits) == -np.inf:
+            if self._kernels.highest(logits) == -np.inf:
                 logits[banned] = before
 
     def _apply_temperature(self, candidates: Candidates) -> None:
-        temperature, spread = self._options.temperature, self._options.dynatemp_range
-        if spread:
-            lowest = max(temperature - spread, 0)
-            temperature = (
-                lowest
-                + (temperature + spread - lowest)
-                * _normalized_entropy(candidates.logits) ** self._options.dynatemp_exponent
-            )
-        if temperature < _GREEDY_BELOW:
-            candidates.keep(truncation.top_k(candidates.logits, 1))
+        options = self._options
+        temperature = options.temperature
+        if options.dynatemp_range:
+            lowest = max(temperature - options.dynatemp_range, 0)
+            highest = temperature + options.dynatemp_range
+            temperature = lowest + (highest - lowest) * _normalized_entropy(candidates) ** options.dynatemp_exponent
+        if temperature < GREEDY_BELOW:
+            candidates.keep(candidates.top_k(1))
         elif temperature != 1:
-            candidates.logits -= KERNELS.highest(candidates.logits)
+            candidates.logits -= candidates.highest()
             candidates.logits /= temperature
 
     def _truncations(self, candidates: Candidates, position: int) -> Iterator[Ids]:
         """Lazy, so that each one sees what the last has left."""
         options = self._options
         if options.top_n_sigma:
-            yield truncation.top_n_sigma(candidates.logits, options.top_n_sigma)
+            yield truncation.top_n_sigma(candidates, options.top_n_sigma)
         if 0 < options.top_k < len(candidates.logits):
-            yield truncation.top_k(candidates.logits, options.top_k)
+            yield candidates.top_k(options.top_k)
         if options.tfs < 1:
-            yield truncation.tail_free(candidates.logits, options.tfs)
+            yield truncation.tail_free(candidates, options.tfs)
         if options.typical_p < 1:
-            yield truncation.typical(candidates.logits, options.typical_p)
+            yield truncation.typical(candidates, options.typical_p)
         if options.top_p < 1:
-            yield truncation.top_p(candidates.logits, options.top_p)
+            yield truncation.top_p(candidates, options.top_p)
         if options.min_p:
-            yield truncation.min_p(candidates.logits, options.min_p)
+            yield truncation.min_p(candidates, options.min_p)
         if options.top_a:
-            yield truncation.top_a(candidates.logits, options.top_a)
+            yield truncation.top_a(candidates, options.top_a)
         if options.xtc_probability and self._random(position, _XTC_DRAW) < options.xtc_probability:
-            yield truncation.exclude_top_choices(candidates.logits, options.xtc_threshold)
+            yield truncation.exclude_top_choices(candidates, options.xtc_threshold)
 
     def _mirostat(self, candidates: Candidates, position: int) -> int:
         options, caps = self._options, self._surprise_caps
@@ -144,19 +136,19 @@ class Sampler:
             caps.pop()
         cap = caps[-1][1]
         if options.mirostat == 1:
-            candidates.keep(truncation.mirostat_1(candidates.logits, cap, self._rules.vocab_size))
+            candidates.keep(truncation.mirostat_1(candidates, cap, self._rules.vocab_size))
         else:
-            candidates.keep(truncation.mirostat_2(candidates.logits, cap))
-        probabilities = softmax(candidates.logits)
+            candidates.keep(truncation.mirostat_2(candidates, cap))
+        probabilities = candidates.softmax()
         place = _kernels.draw(probabilities, self.fraction(position))
         caps.append((position, cap - options.mirostat_eta * (-math.log2(probabilities[place]) - options.mirostat_tau)))
         return place
 
 
-def _normalized_entropy(logits: Logits) -> float:
+def _normalized_entropy(candidates: Candidates) -> float:
     """The entropy, as a share of the most that so many candidates could have."""
-    count = int(np.count_nonzero(logits > -np.inf))
-    probabilities = softmax(logits)
-    probabilities = probabilities[probabilities > 0]
-    entropy = -float((probabilities * np.log(probabilities)).sum(dtype=np.float64))
-    return max(entropy, 0.0) / math.log(count) if count > 1 else 0.0
+    possible = np.flatnonzero(candidates.logits > -np.inf)
+    if len(possible) < 2:
+        return 0.0
+    entropy = float((candidates.softmax()[possible] * candidates.surprise(possible)).sum(dtype=np.float64))
+    return max(entropy, 0.0) / math.log(len(possible))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tokenloom import cancellation
 from tokenloom.decoding.schema import Rewritten, rewrite
 from tokenloom.errors import RequestError
 from tokenloom.options import Tool
@@ -15,6 +16,7 @@ from tokenloom.text.tool_formats.base import ToolFormat
 MOST_IN_ANY_ORDER = 32  # a tool with more parameters gives them in the schema's order
 ANY_TEXT = "/(?s:.*)/"
 RAW_INPUT = "input"  # with its index, the name of a tool's own grammar
+_MOST_JSON_CHARACTERS = 1 << 26  # each parameter's rule repeats its tool's definitions, so their sum needs a bound
 _LISTING = {"type", "properties", "required", "additionalProperties"}
 _ID = "/[A-Za-z0-9]{9}/"
 
@@ -24,9 +26,13 @@ def literal(text: str) -> str:
 
 
 class ToolGrammar:
+    """`lark` is the grammar, and `ignored` the keywords that it does not enforce. For `probe`, see `rewrite`."""
+
     def __init__(self, layout: ReplyLayout, shape: ToolFormat, probe: bool) -> None:
         self.ignored: list[str] = []
         self._rules: list[str] = []
+        self._json_rules: dict[str, str] = {}  # each one's name, by its schema
+        self._json_characters = 0
         self._shape = shape
         self._probe = probe
         bodies = [
@@ -55,13 +61,18 @@ class ToolGrammar:
                 last_calls.append(f"{head} {literal(before)} {body} {literal(after)}?")
             else:
                 calls.append(f"{head} {body} {id_field} {literal(shape.after_arguments)}")
-        rules += ["call: " + "\n | ".join(calls)] * bool(calls)
+        if calls:
+            rules.append("call: " + "\n | ".join(calls))
         more = f"({literal(shape.separator)} call)*" if shape.separator and layout.many_calls else ""
         lead = ('" "? ' if shape.loose_lead else "") + literal(shape.lead)
-        bodies = [f"call {more} {literal(shape.closing)}"] * bool(calls) + last_calls
-        rules.append(f"calls: {lead} ({' | '.join(bodies)})")
-        rules.append(f"trigger[lazy]: {ANY_TEXT * layout.prose} {literal(shape.trigger)}")
-        starts = ["trigger calls"] + ["calls"] * shape.bare + ["PROSE?"] * layout.prose
+        endings = [f"call {more} {literal(shape.closing)}", *last_calls] if calls else last_calls
+        rules.append(f"calls: {lead} ({' | '.join(endings)})")
+        rules.append(f"trigger[lazy]: {ANY_TEXT if layout.prose else ''} {literal(shape.trigger)}")
+        starts = ["trigger calls"]
+        if shape.bare:
+            starts.append("calls")
+        if layout.prose:
+            starts.append("PROSE?")
         rules += [f"start: {' | '.join(starts)}", "PROSE: /(?s:.+)/"]
 
     def _arguments(self, name: str, tool: Tool) -> str:
@@ -82,12 +93,23 @@ class ToolGrammar:
             or not 1 < len(properties) <= MOST_IN_ANY_ORDER
             or not properties.keys() >= set(root.get("required", ()))
         ):
-            return f"%json {schema.standalone(schema.root)}"
+            return self._json_rule(schema.standalone(schema.root))
         members = {
-            key: f"{literal(json.dumps(key, ensure_ascii=False) + ': ')} %json {schema.standalone(value)}"
+            key: f"{literal(json.dumps(key, ensure_ascii=False) + ': ')} {self._json_rule(schema.standalone(value))}"
             for key, value in properties.items()
         }
         return f'"{{" {self._in_any_order(name, members, root.get("required", []), ", ")} "}}"'
+
+    def _json_rule(self, schema: str) -> str:
+        """The rule for a value. Tools have many equal ones, such as a plain string, and each is compiled only once."""
+        cancellation.check()
+        if schema not in self._json_rules:
+            self._json_characters += len(schema)
+            if self._json_characters > _MOST_JSON_CHARACTERS:
+                raise RequestError("tools: their schemas are too intricate to compile", "tools", "grammar_error")
+            self._json_rules[schema] = f"json{len(self._json_rules)}"
+            self._rules.append(f"{self._json_rules[schema]}: %json {schema}")
+        return self._json_rules[schema]
 
     def _in_any_order(self, name: str, members: dict[str, str], required: list[str], separator: str) -> str:
         """Each member at most once. A rule's parameter has a bit for each one that has come, required ones first."""
@@ -124,15 +146,21 @@ class ToolGrammar:
 
     def _xml_value(self, name: str, tool: Tool, key: str, parameter: xml.Parameter, as_json: str) -> str:
         """A value and its closing tag."""
+        cancellation.check()
         closing = literal(xml.AFTER_VALUE)
         words = [word for word, value in xml.PYTHON_WORDS.items() if parameter.allows(value)]
         if not parameter.strings:
-            return f"({' | '.join([f'%json {as_json}', *map(literal, words)])}) {closing}"
+            return f"({' | '.join([self._json_rule(as_json), *map(literal, words)])}) {closing}"
         texts = [self._xml_string(tool, key, branch) for branch in parameter.strings]
-        texts += [literal(word) for word in words] + ['"null"'] * parameter.allows(None)
-        texts += ['"true"', '"false"'] * parameter.allows(True)
-        texts += ["/-?(0|[1-9][0-9]*)/"] * ("integer" in parameter.others)
-        texts += [r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/"] * ("number" in parameter.others)
+        texts += [literal(word) for word in words]
+        if parameter.allows(None):
+            texts.append('"null"')
+        if parameter.allows(True):
+            texts += ['"true"', '"false"']
+        if "integer" in parameter.others:
+            texts.append("/-?(0|[1-9][0-9]*)/")
+        if "number" in parameter.others:
+            texts.append(r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/")
         self._rules.append(
             f"{name.upper()}: ({' | '.join(texts)}) & ~({ANY_TEXT} {literal(xml.AFTER_VALUE[:-1])} {ANY_TEXT})"
         )

@@ -1,1 +1,1 @@
-"""The step loop, and everything that decides what a step computes."""
+"""Runs the requests of one model: schedules steps, owns the KV cache's pages, and turns logits into events."""

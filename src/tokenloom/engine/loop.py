@@ -3,176 +3,270 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 
+from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.protocol import Backend
-from tokenloom.engine import scheduler
-from tokenloom.engine.choice import Choice
+from tokenloom.engine.cache_memory import CacheMemory
+from tokenloom.engine.choice import Choice, Phase
 from tokenloom.engine.cost_model import StepCostModel
+from tokenloom.engine.request import NEXT_STATUSES, Request, RequestStatus
+from tokenloom.engine.scheduler import ScheduledSequence, Scheduler
 from tokenloom.engine.stats import Stats
-from tokenloom.engine.step import Step
+from tokenloom.engine.step import ChoiceStep, Step
 from tokenloom.engine.stream import EventStream
-from tokenloom.errors import EngineError, OverloadedError, TokenloomError
+from tokenloom.engine.watchdog import Watchdog
+from tokenloom.errors import EngineError, OverloadedError, RequestError, TokenloomError, forget_frames
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _OpenRequest:
-    stream: EventStream
-    choices: list[Choice]  # those that have not finished
-    held: dict[Choice, None] = field(default_factory=dict)  # those of them that are not with the scheduler
-
-
 class Engine:
+    """Runs one model. Any thread may use the public names; all the rest belongs to the engine's own thread.
+
+    That thread owns the backend, the scheduler and the memory account, and closes them when it ends. An error in a
+    choice fails that choice's request. Any other fails the engine: `failure` is set, and every request gets an error.
+    """
+
     def __init__(
-        self, backend: Backend, planner: scheduler.Scheduler, cost_model: StepCostModel, most_waiting: int = 4096
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        cost_model: StepCostModel,
+        account: MemoryAccount,
+        max_waiting: int = 4096,
+        watchdog_seconds: float = 10.0,
     ) -> None:
         self.stats = Stats()
-        self.failure: BaseException | None = None
-        self.on_failure: Callable[[], object] = lambda: None
+        self.failure: str | None = None
+        self.max_choices = max_waiting + scheduler.max_running  # unfinished ones, in all requests together
         self._backend = backend
-        self._scheduler = planner
-        self._most_waiting = most_waiting
+        self._scheduler = scheduler
         self._cost_model = cost_model
-        self._requests: dict[_OpenRequest, None] = {}
-        self._owners: dict[scheduler.ScheduledSequence, tuple[Choice, _OpenRequest]] = {}
-        self._lock = threading.Lock()
-        self._arrivals: list[_OpenRequest] = []
-        self._stopping = False
+        self._account = account
+        self._memory = CacheMemory(backend, scheduler, account)
+        self._watchdog = Watchdog(watchdog_seconds)
+        self._max_waiting = max_waiting
+        self._choices: dict[ScheduledSequence, Choice] = {}  # of the sequences that the scheduler has
+        self._owners: dict[ScheduledSequence, Request] = {}
         self._woken = threading.Event()
+        account.wake_engine = self._woken.set
+
+        self._lock = threading.RLock()  # for the four below; a finalizer may call `stop` while it is held
+        self._requests: dict[Request, None] = {}  # all that have not ended
+        self._changed: dict[Request, None] = {}  # those that the engine's thread has to look at
+        self._num_unfinished = 0
+        self._stopping = False
+
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, choices: Sequence[Choice]) -> EventStream:
-        stream = EventStream(self._woken.set)
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether its thread has been at one thing, such as a logits processor, for far too long."""
+        return self._watchdog.is_overdue
+
+    def check_capacity(self, num_choices: int) -> None:
+        """Raises what `submit` would for so many choices. Call it before the work of preparing them."""
+        if num_choices > self.max_choices:
+            message = f"the request has {num_choices} choices, and the queue has room for {self.max_choices}"
+            raise RequestError(message, "n")
+        if self._stopping:
+            raise EngineError(self._reason_for_stopping())
+        if self.is_stalled:
+            raise EngineError("the engine is stalled")
+        waiting = self._num_unfinished - self.stats.running
+        if waiting >= self._max_waiting or self._num_unfinished + num_choices > self.max_choices:
+            raise OverloadedError(f"the queue is full: {waiting} sequences are waiting, of at most {self._max_waiting}")
+
+    def submit(self, request: Request) -> EventStream:
+        """The caller has to close the stream."""
         with self._lock:
-            if self._stopping:
-                raise EngineError("the engine has stopped")
-            if self.stats.waiting + sum(len(request.choices) for request in self._arrivals) >= self._most_waiting:
-                raise OverloadedError(f"the queue is full: {self._most_waiting} sequences are waiting")
-            self._arrivals.append(_OpenRequest(stream, list(choices), dict.fromkeys(choices)))
-        self._woken.set()
-        return stream
+            self.check_capacity(request.num_unfinished)
+            self._requests[request] = None
+            self._num_unfinished += request.num_unfinished
+            request.stream.wake_engine = partial(self._look_at, request)
+        self._look_at(request)
+        return request.stream
 
     def stop(self, seconds: float | None = None) -> bool:
-        """Ends open requests with an error. Returns whether the step in progress ended in time."""
+        """Ends open requests with an error at once. Returns whether the model's memory was freed within `seconds`."""
+        self._refuse_all()
+        self._woken.set()
+        if threading.current_thread() is not self._thread:  # the garbage collector may call it from anywhere
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _look_at(self, request: Request) -> None:
+        with self._lock:
+            self._changed[request] = None
+        self._woken.set()
+
+    def _reason_for_stopping(self) -> str:
+        return "the model is shutting down" if self.failure is None else f"the engine has failed: {self.failure}"
+
+    def _refuse_all(self) -> None:
         with self._lock:
             self._stopping = True
-        self._woken.set()
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+            requests = list(self._requests)
+        for request in requests:
+            request.stream.end(EngineError(self._reason_for_stopping()))
 
     def _run(self) -> None:
         try:
-            while not self._stopping:
+            while True:
+                self._woken.clear()
+                if self._stopping:
+                    break
+                self._watchdog.expect_python()
                 self._sync_requests()
                 if not self._step():
-                    self._woken.wait()
-                    self._woken.clear()
+                    self._watchdog.expect_nothing()
+                    self._woken.wait(self._memory.seconds_to_sleep)
         except BaseException as error:
             log.exception("The engine has failed")
-            self.failure = error
-        with self._lock:
-            self._stopping = True
-        reason = "the server is shutting down" if self.failure is None else f"the engine has failed: {self.failure!r}"
-        for request in [*self._requests, *self._arrivals]:
-            request.stream.put([], error=EngineError(reason))
-        if self.failure is not None:
-            self.on_failure()
+            self.failure = repr(error)
+            forget_frames(error)
+        self._watchdog.expect_nothing()
+        self._refuse_all()
+        for held in (self._requests, self._changed, self._choices, self._owners):
+            held.clear()
+        self._backend.close()
+        self._account.close()
+
+    def _set_status(self, request: Request, status: RequestStatus, error: Exception | None = None) -> None:
+        """The one place where a request's status changes, and with it what the request holds."""
+        before = request.status
+        assert status in NEXT_STATUSES[before], f"a request cannot go from {before} to {status}"
+        request.status = status
+        if before is RequestStatus.ACTIVE:
+            for sequence in request.sequences.values():
+                self._scheduler.remove(sequence)
+                del self._choices[sequence], self._owners[sequence]
+        if before is RequestStatus.PAUSED:
+            self.stats.paused_requests -= 1
+
+        if status is RequestStatus.ACTIVE:
+            for choice in request.sequences:
+                self._schedule(request, choice)
+        elif status is RequestStatus.PAUSED:
+            self.stats.paused_requests += 1
+        else:
+            if status is RequestStatus.ABORTED:
+                self.stats.cancellations += 1
+            with self._lock:
+                del self._requests[request]
+                self._num_unfinished -= request.num_unfinished
+            request.clear()
+            self._update_gauges()  # first, so that whoever sees the end also sees its place free
+            request.stream.end(error)
+
+    def _schedule(self, request: Request, choice: Choice) -> None:
+        sequence = request.sequences[choice]
+        self._choices[sequence] = choice
+        self._owners[sequence] = request
+        self._scheduler.add(sequence)
 
     def _sync_requests(self) -> None:
-        """Brings the scheduler up to date with arrivals, hang-ups and slow readers."""
+        """Brings the scheduler up to date with arrivals, hang-ups, readers that have caught up, and freed places."""
         with self._lock:
-            self._requests.update(dict.fromkeys(self._arrivals))
-            self._arrivals = []
-        for request in list(self._requests):
+            changed = self._changed
+            self._changed = {}
+        for request in changed:
+            if request.has_ended:
+                continue
             if request.stream.closed:
-                self.stats.cancellations += 1
-                self._end(request)
-            elif request.stream.is_congested:
-                for choice in request.choices:
-                    self._hold(choice, request)
-            elif request.held:
-                self._start(request)
-        self._count()
+                self._set_status(request, RequestStatus.ABORTED)
+            elif not request.stream.is_congested:
+                if request.status is not RequestStatus.ACTIVE:
+                    self._set_status(request, RequestStatus.ACTIVE)
+                self._open_choices(request)
 
-    def _start(self, request: _OpenRequest) -> None:
+    def _open_choices(self, request: Request) -> None:
         try:
-            for choice in [choice for choice in request.held if not choice.is_blocked]:
-                choice.settle()
-                if not choice.finished:
-                    choice.propose(self._cost_model.min_accept_prob(len(self._owners) + 1))
-                    del request.held[choice]
-                    self._owners[choice.sequence] = choice, request
-                    self._scheduler.add(choice.sequence)
+            choices = request.open_choices()
+            for choice in choices:
+                self._watchdog.expect_python()
+                sequence = choice.start(self._cost_model.min_accept_prob(len(self._scheduler.running) + 1))
+                if sequence is not None:
+                    request.sequences[choice] = sequence
+                    self._schedule(request, choice)
         except Exception as error:
             self._fail(request, error)
         else:
-            self._deliver(request)
-
-    def _hold(self, choice: Choice, request: _OpenRequest) -> None:
-        request.held[choice] = None
-        if self._owners.pop(choice.sequence, None):
-            self._scheduler.remove(choice.sequence)
+            self._deliver(request, choices)
 
     def _step(self) -> bool:
+        """Returns whether there was anything to run."""
         started = time.perf_counter()
-        plan = self._scheduler.schedule(self._cost_model.budget)
+        plan = self._memory.schedule(self._cost_model.token_budget)
+        self._update_gauges()
         if not plan.num_scheduled_tokens:
+            for request in {self._owners[sequence] for sequence in self._memory.hopeless()}:
+                self._fail(request, OverloadedError("the loaded models leave too little memory for this request"))
+                self._woken.set()  # those behind it may fit
             return False
-        self._count()
-        owners = [self._owners[sequence] for sequence in plan.num_scheduled_tokens]
-        step = Step(plan, [choice for choice, _ in owners])
-        step.run(self._backend)
-        self._cost_model.record(step.rows, step.backend_seconds)
-        min_accept_prob = self._cost_model.min_accept_prob(len(owners))
-        for choice, request in owners:
-            if request in self._requests:
-                try:
-                    step.conclude(choice, self._scheduler)
-                    if not choice.finished:
-                        choice.propose(min_accept_prob)
-                except Exception as error:
-                    self._fail(request, error)
-        for request in dict.fromkeys(request for _, request in owners):
-            if request in self._requests:
-                self._deliver(request)
+        step = Step(self._backend, self._watchdog, self.stats)
+        step.run(plan, self._choices)
+        self._cost_model.record(sum(plan.num_scheduled_tokens.values()), step.backend_seconds)
+
+        parts: dict[Request, list[ChoiceStep]] = {}
+        for part in step.parts:
+            parts.setdefault(self._owners[part.sequence], []).append(part)
+        min_accept_prob = self._cost_model.min_accept_prob(len(step.parts))
+        for request, own in parts.items():
+            self._conclude(request, own, min_accept_prob)
         self.stats.backend_seconds += step.backend_seconds
         self.stats.step_seconds += time.perf_counter() - started
         return True
 
-    def _deliver(self, request: _OpenRequest) -> None:
-        events = []
-        for choice in request.choices:
-            events += choice.transcript.events
-            choice.transcript.events.clear()
-            if choice.finished:
-                self._hold(choice, request)
-                del request.held[choice]
-        request.choices = [choice for choice in request.choices if not choice.finished]
-        if not request.choices:
-            self._end(request)
-        if events:
-            request.stream.put(events, last=not request.choices)
+    def _conclude(self, request: Request, parts: list[ChoiceStep], min_accept_prob: float) -> None:
+        if errors := [part.error for part in parts if part.error is not None]:
+            self._fail(request, errors[0])
+            for other in errors[1:]:
+                forget_frames(other)
+            return
+        try:
+            results = [part.choice.step_result(min_accept_prob) for part in parts]
+        except Exception as error:
+            self._fail(request, error)
+            return
+        for part, result in zip(parts, results, strict=True):
+            self._scheduler.update(part.sequence, part.span.tokens, result)
+            if result.finished:
+                del request.sequences[part.choice], self._choices[part.sequence], self._owners[part.sequence]
+        self._deliver(request, [part.choice for part in parts])
 
-    def _fail(self, request: _OpenRequest, error: Exception) -> None:
+    def _deliver(self, request: Request, choices: list[Choice]) -> None:
+        """Hands over these choices' events, and settles what becomes of the request."""
+        events = [event for choice in choices for event in choice.take_events(self.stats)]
+        if num_finished := sum(1 for choice in choices if choice.phase is Phase.FINISHED):
+            request.num_unfinished -= num_finished
+            with self._lock:
+                self._num_unfinished -= num_finished
+        if events:
+            request.stream.put(events)
+        if request.num_unfinished == 0:
+            self._set_status(request, RequestStatus.FINISHED)
+        elif request.stream.is_congested:
+            self._set_status(request, RequestStatus.PAUSED)
+        elif request.can_open_more:
+            self._look_at(request)
+
+    def _fail(self, request: Request, error: Exception) -> None:
         if not isinstance(error, TokenloomError) or error.__cause__ is not None:
             log.error("A request has failed", exc_info=error)
-        self._end(request)
+        forget_frames(error)
         reported = error if isinstance(error, TokenloomError) else EngineError(f"internal error: {error!r}")
-        request.stream.put([], error=reported)
+        self._set_status(request, RequestStatus.FAILED, reported)
 
-    def _end(self, request: _OpenRequest) -> None:
-        for choice in request.choices:
-            self._hold(choice, request)
-        del self._requests[request]
-        self._count()
-
-    def _count(self) -> None:
-        planner, stats = self._scheduler, self.stats
-        stats.running = len(planner.running)
-        stats.waiting = len(planner.waiting)
-        stats.cache_usage = 1 - planner.pages.available / planner.pages.count
-        stats.preemptions = planner.preemptions
+    def _update_gauges(self) -> None:
+        cache = self._scheduler.cache
+        self.stats.running = len(self._scheduler.running)
+        self.stats.waiting = self._num_unfinished - self.stats.running
+        self.stats.cache_usage = cache.num_used / cache.pool.count
+        self.stats.preemptions = self._scheduler.preemptions

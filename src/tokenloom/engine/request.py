@@ -1,77 +1,88 @@
-"""A request that has passed every check, as its choices see it."""
+"""A request inside the engine."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import cached_property
+import enum
+import time
+from collections.abc import Sequence
 
-from tokenloom.decoding.guide import Constraints
-from tokenloom.decoding.processors import Processors
-from tokenloom.decoding.rules import TokenRules
-from tokenloom.events import Token
-from tokenloom.options import Options
-from tokenloom.text.parser import ReplyLayout
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom import cancellation
+from tokenloom.engine.choice import Choice
+from tokenloom.engine.params import EncodedPrompt
+from tokenloom.engine.prompt_scorer import PromptScorer
+from tokenloom.engine.scheduler import ScheduledSequence
+from tokenloom.engine.stream import EventStream
 
-# The options that a backend's own sampling honours, and those that have nothing to do with logits.
-_PLAIN = {
-    *(
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "seed",
-        "max_tokens",
-        "n",
-        "stop",
-        "stop_token_ids",
-        "ignore_eos",
-        "echo",
-    ),
-    *("include_stop_str_in_output", "skip_special_tokens", "chat_template_kwargs", "reasoning_effort", "prediction"),
-    *("add_generation_prompt", "continue_final_message", "cache_salt", "priority"),
+
+class RequestStatus(enum.Enum):
+    """Only `Engine._set_status` changes it, and only as `NEXT_STATUSES` allows."""
+
+    SUBMITTED = enum.auto()  # the engine's thread has yet to see it
+    ACTIVE = enum.auto()  # its open choices are with the scheduler, running or waiting
+    PAUSED = enum.auto()  # its reader is far behind, so it holds no slot and no pages
+    FINISHED = enum.auto()
+    ABORTED = enum.auto()  # its reader has gone
+    FAILED = enum.auto()
+
+
+_ENDS = {RequestStatus.FINISHED, RequestStatus.ABORTED, RequestStatus.FAILED}
+NEXT_STATUSES = {
+    RequestStatus.SUBMITTED: {RequestStatus.ACTIVE, RequestStatus.ABORTED, RequestStatus.FAILED},
+    RequestStatus.ACTIVE: {RequestStatus.PAUSED, *_ENDS},
+    RequestStatus.PAUSED: {RequestStatus.ACTIVE, RequestStatus.ABORTED, RequestStatus.FAILED},
 }
 
 
-@dataclass(frozen=True)
 class Request:
-    options: Options
-    tokenizer: Tokenizer
-    rules: TokenRules
-    layout: ReplyLayout
-    constraints: Constraints
-    make_processors: Callable[[int], Processors]  # for a prompt of this length
-    prediction: list[int]
-    owner: Hashable
-    lora_id: int
-    speculation: bool
+    """The `n` choices of each of some prompts, numbered in that order. Once submitted, it is the engine's.
+
+    No more than `max_open` of them exist at a time, so its memory and the work of a step do not grow with their
+    number. The first ones are made here, on the caller's thread, so that what is wrong with them is refused at once.
+    """
+
+    def __init__(self, prompts: Sequence[EncodedPrompt], max_open: int) -> None:
+        self.status = RequestStatus.SUBMITTED
+        self.stream = EventStream()
+        self.sequences: dict[Choice, ScheduledSequence] = {}  # of the choices that have started and not finished
+        self._prompts = list(prompts)
+        self._n = prompts[0].params.options.n
+        self.num_unfinished = len(prompts) * self._n
+        self._max_open = max_open
+        self._num_made = 0
+        self._scorer = PromptScorer(prompts[0])
+        self._arrived = time.monotonic()
+        self._unstarted: list[Choice] = []
+        self._make_choices()
 
     @property
-    def scope(self) -> Hashable:
-        return self.owner, self.lora_id, self.options.cache_salt
-
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether its tokens can be drawn without the engine seeing any logits."""
-        options, neutral = self.options, Options()
-        is_free = self.constraints.grammar is None and self.constraints.thinking_budget is None
-        return is_free and all(
-            getattr(options, name) == getattr(neutral, name) for name in Options.model_fields.keys() - _PLAIN
-        )
+    def has_ended(self) -> bool:
+        return self.status in _ENDS
 
     @property
-    def prompt_alternatives(self) -> int | None:
-        """How many alternatives each token of a prompt gets. None if prompts are not scored."""
-        options = self.options
-        wanted = (options.prompt_logprobs, options.logprobs if options.echo else None)
-        return max((count for count in wanted if count is not None), default=None)
+    def can_open_more(self) -> bool:
+        prompt_index, sibling = divmod(self._num_made, self._n)
+        if prompt_index >= len(self._prompts) or len(self.sequences) + len(self._unstarted) >= self._max_open:
+            return False
+        return sibling == 0 or self._scorer.is_done  # a prompt is scored once, by its first choice
 
+    def open_choices(self) -> list[Choice]:
+        """The choices that are to start now. The caller puts each one's sequence in `sequences`."""
+        self._make_choices()
+        choices = self._unstarted
+        self._unstarted = []
+        return choices
 
-@dataclass
-class EncodedPrompt:
-    """One prompt. Its first choice scores it, if that is wanted, while the others wait."""
+    def clear(self) -> None:
+        """Lets go of all that is large, whoever may still refer to the request."""
+        self.sequences.clear()
+        self._unstarted.clear()
+        self._prompts.clear()
+        del self._scorer
 
-    tokens: list[int]
-    remaining_tokens: int  # for each answer
-    text: str = ""  # if it is to be echoed
-    offsets: list[int] = field(default_factory=list)  # if it is to be scored
-    scores: list[Token] = field(default_factory=list)
+    def _make_choices(self) -> None:
+        while self.can_open_more:
+            cancellation.check()
+            prompt_index, sibling = divmod(self._num_made, self._n)
+            prompt = self._prompts[prompt_index]
+            if sibling == 0:
+                self._scorer = PromptScorer(prompt)
+            self._unstarted.append(Choice(prompt, self._scorer, self._num_made, self._arrived))
+            self._num_made += 1

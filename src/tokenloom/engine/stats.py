@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 @dataclass
 class Stats:
+    """Gauges first, then counters that only grow. Sequences are counted, not requests, unless it says so."""
+
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # all that are unfinished and not running
+    paused_requests: int = 0
     cache_usage: float = 0.0  # the share of pages that running sequences hold
     prompt_tokens: int = 0
     cached_tokens: int = 0

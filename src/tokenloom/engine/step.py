@@ -1,117 +1,150 @@
 """One step: a plan goes through the backend, and its rows of logits go to their choices."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
-from tokenloom.backends.protocol import Backend, SamplingOutput, Span
-from tokenloom.decoding.logits import Logits, Mask
-from tokenloom.engine.choice import Choice
-from tokenloom.engine.pages import common_length
-from tokenloom.engine.scheduler import Plan, Scheduler
+from tokenloom.backends.protocol import Backend, Span, StepOutput
+from tokenloom.decoding.logits import Mask
+from tokenloom.engine.choice import Choice, Phase
+from tokenloom.engine.scheduler import ScheduledSequence, StepPlan
+from tokenloom.engine.stats import Stats
+from tokenloom.engine.watchdog import Watchdog
 
-_ROWS_AT_ONCE = 48  # bounds the memory of logits when a prompt is scored
+_ROWS_AT_ONCE = 48  # so that logits are still in the processor's cache when they are read
 
 
 @dataclass(slots=True)
-class _ScheduledSpan:
+class ChoiceStep:
+    """One choice's part in a step."""
+
+    choice: Choice
+    sequence: ScheduledSequence
     span: Span
-    known: int  # the sequence's length as the step began; rows from here on are drafts
-    error: Exception | None = None
+    error: Exception | None = None  # what the choice raised; it gets no rows after that
+    has_diverged: bool = False  # its answer has left the tokens that were fed, so their later rows are void
+
+    @property
+    def wanted_positions(self) -> range:
+        end = self.span.start + len(self.span.tokens)
+        return range(end - self.span.wanted, end)
+
+    def needs(self, position: int) -> bool:
+        """Whether the choice wants this row. Ask for each of `wanted_positions` in order."""
+        choice = self.choice
+        fed = self.span.tokens[position - self.span.start]
+        if position >= choice.prompt_length and not choice.has_token(position, fed):
+            self.has_diverged = True
+        if self.has_diverged or self.error is not None or choice.phase is Phase.FINISHED:
+            return False
+        return position == choice.wanted_position
 
 
 class Step:
-    def __init__(self, plan: Plan, choices: list[Choice]) -> None:
-        self.rows = sum(plan.num_scheduled_tokens.values())
+    """Runs on the engine's thread. What a choice raises is kept in its part, and only the backend's errors escape."""
+
+    def __init__(self, backend: Backend, watchdog: Watchdog, stats: Stats) -> None:
+        self.parts: list[ChoiceStep] = []
         self.backend_seconds = 0.0
-        self._copies = plan.copies
-        self._spans: dict[Choice, _ScheduledSpan] = {}
-        for choice in choices:
-            sequence = choice.sequence
-            start, known = sequence.computed, len(sequence.tokens)
-            stop = start + plan.num_scheduled_tokens[sequence]
-            draft_tokens = sequence.draft_tokens[: max(stop - known, 0)]
-            pages = [page.id for page in sequence.pages]
-            span = Span(
-                sequence.tokens[start:stop] + draft_tokens,
-                start,
-                pages,
-                max(stop - sequence.wanted_from, 0),
-                choice.lora_id,
-            )
-            self._spans[choice] = _ScheduledSpan(span, known)
-            choice.note_step(draft_tokens)
+        self._backend = backend
+        self._watchdog = watchdog
+        self._stats = stats
 
-    def run(self, backend: Backend) -> None:
-        allowed = self._allowed()
-        rows = [
-            (choice, scheduled, place)
-            for choice, scheduled in self._spans.items()
-            for place in range(len(scheduled.span.tokens) - scheduled.span.wanted, len(scheduled.span.tokens))
-        ]
-        started = time.perf_counter()
-        for source, target in self._copies:
-            backend.copy_page(source, target)
-        output = backend.forward([scheduled.span for scheduled in self._spans.values()])
-        self.backend_seconds = time.perf_counter() - started
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[first : first + _ROWS_AT_ONCE]
-            started = time.perf_counter()
-            draws = [
-                choice.device_sampling_params(scheduled.span.start + place)
-                for choice, scheduled, place in part
-                if backend.traits.samples_on_device
-            ]
-            results: Iterable[int | Logits]
-            if draws and all(draws):
-                results = cast(SamplingOutput, output).draw(first, list(filter(None, draws)))
-            else:
-                results = output.logits(first, first + len(part), allowed)
-            self.backend_seconds += time.perf_counter() - started
-            for result, (choice, scheduled, place) in zip(results, part, strict=True):
-                if _is_needed(choice, scheduled, place):
-                    try:
-                        choice.take(result) if isinstance(result, int) else choice.read(result)
-                    except Exception as error:
-                        scheduled.error = error
+    def run(self, plan: StepPlan, choices: Mapping[ScheduledSequence, Choice]) -> None:
+        on_host: list[ChoiceStep] = []
+        on_device: list[ChoiceStep] = []
+        for sequence, count in plan.num_scheduled_tokens.items():
+            part = self._begin(choices[sequence], sequence, count)
+            self.parts.append(part)
+            if part.error is None:
+                (on_device if self._samples_on_device(part.choice) else on_host).append(part)
+        allowed = self._allowed(on_host)
+        with self._in_backend():
+            for source, target in plan.copies:
+                self._backend.copy_page(source, target)
+            if not on_host and not on_device:
+                return
+            output = self._backend.forward([part.span for part in on_host + on_device])
+        host_rows = _rows_of(on_host)
+        self._read_logits(output, host_rows, allowed)
+        self._sample(output, len(host_rows), _rows_of(on_device))
 
-    def conclude(self, choice: Choice, scheduler: Scheduler) -> None:
-        """Tells the scheduler how much of what was computed holds. Raises whatever the choice raised."""
-        scheduled, sequence = self._spans[choice], choice.sequence
-        if scheduled.error is not None:
-            raise scheduled.error
-        start, fed = scheduled.span.start, scheduled.span.tokens
-        if valid := common_length(fed, sequence.tokens[start : start + len(fed)]):
-            scheduler.advance(sequence, start + valid)
-        if choice.rewound:
-            choice.rewound = False
-            scheduler.restart(sequence)
+    def _begin(self, choice: Choice, sequence: ScheduledSequence, count: int) -> ChoiceStep:
+        start = sequence.num_computed
+        known = sequence.tokens.slice(start, start + count)
+        drafts = sequence.draft_tokens[: count - len(known)]
+        pages = [page.id for page in sequence.pages]
+        wanted = max(start + count - sequence.wanted_from, 0)
+        part = ChoiceStep(choice, sequence, Span(known + drafts, start, pages, wanted, choice.params.lora_id))
+        try:
+            self._backend.traits.check(part.span)
+            choice.begin_step(sequence.num_cached, drafts, self._stats)
+        except Exception as error:
+            part.error = error
+        return part
 
-    def _allowed(self) -> Mask | None:
+    def _samples_on_device(self, choice: Choice) -> bool:
+        """It depends on the request alone, since the two samplers put the tokens in different orders."""
+        if not self._backend.traits.samples_on_device or choice.params.needs_logits:
+            return False
+        return choice.phase is Phase.DRAWING
+
+    def _allowed(self, parts: list[ChoiceStep]) -> Mask | None:
         """The tokens whose logits any row needs, if every row has a mask."""
         masks = []
-        for choice, scheduled in self._spans.items():
-            try:
-                mask = choice.allowed() if scheduled.span.wanted == 1 else None
-            except Exception as error:
-                scheduled.error = error
+        for part in parts:
+            if part.span.wanted == 0:
                 continue
-            if mask is not None:
-                masks.append(mask)
-            elif scheduled.span.wanted:
+            self._watchdog.expect_python()
+            try:
+                mask = part.choice.allowed() if part.span.wanted == 1 else None
+            except Exception as error:
+                part.error = error
+                continue
+            if mask is None:
                 return None
+            masks.append(mask)
         return np.bitwise_or.reduce(masks) if masks else None
 
+    def _read_logits(self, output: StepOutput, rows: list[tuple[ChoiceStep, int]], allowed: Mask | None) -> None:
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            group = rows[first : first + _ROWS_AT_ONCE]
+            with self._in_backend():
+                logits = output.logits(first, first + len(group), allowed)
+            for row, (part, position) in zip(logits, group, strict=True):
+                if part.needs(position):
+                    self._watchdog.expect_python()
+                    try:
+                        part.choice.read(row)
+                    except Exception as error:
+                        part.error = error
 
-def _is_needed(choice: Choice, scheduled: _ScheduledSpan, place: int) -> bool:
-    """A row counts only if it is the next one wanted and every draft up to it has come true."""
-    sequence, span = choice.sequence, scheduled.span
-    if scheduled.error or choice.finished or choice.rewound or span.start + place != sequence.wanted_from:
-        return False
-    return (
-        sequence.tokens[scheduled.known : span.start + place + 1]
-        == span.tokens[scheduled.known - span.start : place + 1]
-    )
+    def _sample(self, output: StepOutput, first: int, rows: list[tuple[ChoiceStep, int]]) -> None:
+        if not rows:
+            return
+        settings = [
+            part.choice.generator.device_sampling(position + 1 - part.choice.prompt_length) for part, position in rows
+        ]
+        with self._in_backend():
+            tokens = output.sample(first, settings)
+        for token, (part, position) in zip(tokens, rows, strict=True):
+            if part.needs(position):
+                try:
+                    part.choice.take(token)
+                except Exception as error:
+                    part.error = error
+
+    @contextmanager
+    def _in_backend(self) -> Iterator[None]:
+        self._watchdog.expect_backend()
+        started = time.perf_counter()
+        yield
+        self.backend_seconds += time.perf_counter() - started
+        self._watchdog.expect_python()
+
+
+def _rows_of(parts: list[ChoiceStep]) -> list[tuple[ChoiceStep, int]]:
+    return [(part, position) for part in parts for position in part.wanted_positions]

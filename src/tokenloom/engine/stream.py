@@ -3,40 +3,70 @@
 import asyncio
 import contextlib
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from tokenloom.events import Event
 
-_MOST_UNREAD = 4096  # events; past this the request is paused until its reader catches up
+# In the units of `weight`, each of which takes a few microseconds to write and some hundred bytes to hold.
+_MOST_UNREAD = 32_768  # past this, the request is paused until its reader has caught up
+_BATCH = 1024
+_WEIGHT_OF_AN_EVENT = 8
+
+
+def weight(event: Event) -> int:
+    """A measure of an event's size: its logprobs, and a little for itself."""
+    return _WEIGHT_OF_AN_EVENT + sum(1 + len(token.top) for token in event.tokens)
 
 
 class EventStream:
-    """Read it once, with `for` or `async for`, and close it. Closing it early cancels the work."""
+    """Read it once, with `for` or `async for`, and close it. Closing it early cancels the work.
 
-    def __init__(self, wake_engine: Callable[[], None]) -> None:
+    It gives events in small batches: only a single event can be large. If the request fails, it raises the error after
+    the events that came before.
+    """
+
+    def __init__(self) -> None:
         self.closed = False
-        self._wake_engine = wake_engine
-        self._wake_reader: Callable[[], object] = lambda: None
-        self._lock = threading.Lock()
-        self._events: list[Event] = []
+        self.wake_engine: Callable[[], None] = _nothing  # called when it is closed, or is no longer congested
+        self._wake_reader: Callable[[], object] = _nothing
+        self._lock = threading.RLock()  # the garbage collector may close an abandoned stream while it is held
+        self._events: deque[tuple[Event, int]] = deque()  # each with its weight
+        self._unread = 0
+        self._is_congested = False
         self._ended = False
         self._error: Exception | None = None
 
     @property
     def is_congested(self) -> bool:
-        return len(self._events) > _MOST_UNREAD
+        return self._is_congested
 
-    def put(self, events: list[Event], last: bool = False, error: Exception | None = None) -> None:
+    def put(self, events: list[Event]) -> None:
+        weighed = [(event, weight(event)) for event in events]
         with self._lock:
-            self._events += events
-            self._ended, self._error = last or error is not None, error
-        with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-            self._wake_reader()
+            if self._ended or self.closed:
+                return
+            self._events += weighed
+            self._unread += sum(size for _, size in weighed)
+            if self._unread > _MOST_UNREAD:
+                self._is_congested = True
+        self._notify()
+
+    def end(self, error: Exception | None = None) -> None:
+        """No more events come. Any thread may call it, and only the first call counts."""
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+            self._error = error
+            self.wake_engine = _nothing  # it refers to the request, which refers to this stream
+        self._notify()
 
     def close(self) -> None:
-        self.closed = True
-        if not self._ended:
-            self._wake_engine()
+        with self._lock:
+            self.closed = True
+            self._events.clear()
+        self.wake_engine()
 
     def __iter__(self) -> Iterator[list[Event]]:
         arrived = threading.Event()
@@ -49,22 +79,44 @@ class EventStream:
                 arrived.clear()
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
-        arrived, loop = asyncio.Event(), asyncio.get_running_loop()
+        arrived = asyncio.Event()
+        loop = asyncio.get_running_loop()
         self._wake_reader = lambda: loop.call_soon_threadsafe(arrived.set)
         while (events := self._take()) is not None:
             if events:
                 yield events
+                if self._events:
+                    await asyncio.sleep(0)  # a backlog takes turns with the loop's other work
             else:
                 await arrived.wait()
                 arrived.clear()
 
+    def _notify(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+            self._wake_reader()
+
     def _take(self) -> list[Event] | None:
+        """The next batch, which is empty if it has yet to come; None at the end."""
+        batch: list[Event] = []
         with self._lock:
-            congested = self.is_congested
-            events, self._events = self._events, []
-            ended, error = self._ended, self._error
-        if congested:
-            self._wake_engine()
-        if error is not None and not events:
-            raise error
-        return None if ended and not events else events
+            if self._ended and not self._events:
+                if self._error is not None:
+                    raise self._error
+                return None
+            taken = 0
+            while self._events and taken < _BATCH:
+                event, size = self._events.popleft()
+                batch.append(event)
+                taken += size
+            self._unread -= taken
+            # Not before half has gone, or a slow reader would have the request stop and start at every step.
+            has_caught_up = self._is_congested and self._unread <= _MOST_UNREAD // 2
+            if has_caught_up:
+                self._is_congested = False
+        if has_caught_up:
+            self.wake_engine()
+        return batch
+
+
+def _nothing() -> None:
+    pass

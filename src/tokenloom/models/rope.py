@@ -12,6 +12,9 @@ from tokenloom.models.checkpoint import Checkpoint
 
 Floats = NDArray[np.floating[Any]]
 
+# For these, transformers picks the frequencies by the longest sequence in the batch.
+BATCH_DEPENDENT_TYPES = frozenset(["dynamic", "longrope"])
+
 
 class RopeParameters(NamedTuple):
     """What a RoPE operation needs. `magnitude` scales the result, as YaRN and LongRoPE do."""

@@ -1,8 +1,9 @@
 """A request's fields, with a record of which ones nobody read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, TypeVar
 
+from tokenloom import cancellation
 from tokenloom.errors import RequestError
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ def expect(value: object, kind: type[T], path: str) -> T:
 class Body:
     """Reading a field marks it as used, so that the rest can be named as ignored."""
 
+    __slots__ = ("_dropped", "_fields", "_inner", "_path", "_used")
+
     def __init__(self, fields: Mapping[str, Any], path: str = "") -> None:
         self._fields = fields
         self._path = path
@@ -36,6 +39,15 @@ class Body:
     def raw(self, name: str) -> Any:
         self._used.add(name)
         return self._fields.get(name)
+
+    def count(self, name: str, *kinds: type[Sized]) -> int:
+        """The items in a field, or 0 if it is of another kind. This does not count as reading it."""
+        value = self._fields.get(name)
+        return len(value) if isinstance(value, kinds) else 0
+
+    def has(self, name: str) -> bool:
+        """Whether the field is there and not null, even if it is empty."""
+        return self._fields.get(name) is not None
 
     def take(self, name: str) -> Any:
         """The field's value, or None if it is absent, null, "" or []."""
@@ -82,5 +94,6 @@ class Body:
         return bool(self._fields)
 
     def _adopt(self, value: object, path: str) -> "Body":
+        cancellation.check()
         self._inner.append(Body(expect(value, dict, path), path))
         return self._inner[-1]

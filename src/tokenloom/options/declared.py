@@ -21,6 +21,8 @@ class OutputFormat:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None
     parameters: dict[str, Any] | None
@@ -31,6 +33,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether the model may or must call a tool, and which."""
+
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] = ()  # the tools that may be called; all of them if empty
     single: bool = False  # exactly one call, as when a request names the tool
@@ -52,13 +56,19 @@ class Spellings:
     unset: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class NeedsNoLogits:
+    """Marks an option that still acts when a backend samples on its device, and the engine never sees the logits."""
+
+
 def _as(*names: str, unset: tuple[int, ...] = ()) -> Spellings:
     return Spellings(names, unset)
 
 
 _ELSEWHERE = _as()  # read by options.formats, options.tools or a wire protocol
+_NO_LOGITS = NeedsNoLogits()
 
-Strings = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], values.STRINGS]
+Strings = Annotated[tuple[Annotated[str, Field(max_length=values.LONGEST_STRING)], ...], values.STRINGS]
 TokenIds = Annotated[tuple[int, ...], values.TOKEN_IDS]
 
 
@@ -70,6 +80,7 @@ class Options(BaseModel):
     # How much to generate
     max_tokens: Annotated[
         int | None,
+        _NO_LOGITS,
         _as(
             "max_completion_tokens",
             "max_tokens",
@@ -83,23 +94,23 @@ class Options(BaseModel):
     """The most tokens in each choice. Unset: 16 on /v1/completions, elsewhere the rest of the context."""
     min_tokens: Annotated[int, _as("min_tokens", "min_length")] = Field(default=0, ge=0)
     """End tokens and stops have no effect before this many tokens."""
-    n: Annotated[int, _as("n", "n_cmpl")] = Field(default=1, ge=1)
+    n: Annotated[int, _as("n", "n_cmpl"), _NO_LOGITS] = Field(default=1, ge=1)
     """Choices for each prompt."""
-    stop: Annotated[Strings, _as("stop", "stop_sequences", "stopping_strings")] = ()
+    stop: Annotated[Strings, _as("stop", "stop_sequences", "stopping_strings"), _NO_LOGITS] = ()
     """Strings that end the answer."""
-    stop_token_ids: TokenIds = ()
+    stop_token_ids: Annotated[TokenIds, _NO_LOGITS] = ()
     """Tokens that end the answer."""
-    include_stop_str_in_output: Annotated[bool, _as("include_stop_str_in_output", "no_stop_trim")] = False
+    include_stop_str_in_output: Annotated[bool, _as("include_stop_str_in_output", "no_stop_trim"), _NO_LOGITS] = False
     """Keep the stop string or stop token in the text."""
-    ignore_eos: Annotated[bool, _as("ignore_eos", "ban_eos_token")] = False
+    ignore_eos: Annotated[bool, _as("ignore_eos", "ban_eos_token"), _NO_LOGITS] = False
     """Go on past the model's end token."""
-    skip_special_tokens: bool = True
+    skip_special_tokens: Annotated[bool, _NO_LOGITS] = True
     """Leave control tokens out of the text."""
 
     # The draw
-    seed: Annotated[int | None, _as("seed", "sampler_seed", unset=(-1,))] = None
+    seed: Annotated[int | None, _as("seed", "sampler_seed", unset=(-1,)), _NO_LOGITS] = None
     """Makes the answer repeatable."""
-    temperature: float = Field(default=1.0, ge=0, le=100)
+    temperature: Annotated[float, _NO_LOGITS] = Field(default=1.0, ge=0, le=100)
     """Divides the logits. 0 always takes the likeliest token."""
     temperature_last: bool = False
     """Apply the temperature after truncation, not before."""
@@ -109,15 +120,15 @@ class Options(BaseModel):
     """The power of the relative entropy in that move."""
     top_n_sigma: Annotated[float, _as("top_n_sigma", "nsigma", unset=(-1,))] = Field(default=0.0, ge=0, le=1000)
     """Keep logits within this many standard deviations of the highest. 0 is off."""
-    top_k: Annotated[int, values.NONE_FOR_MINUS_ONE] = Field(default=0, ge=0)
+    top_k: Annotated[int, values.NONE_FOR_MINUS_ONE, _NO_LOGITS] = Field(default=0, ge=0)
     """Keep this many of the likeliest tokens. 0 or -1 is off."""
     tfs: Annotated[float, _as("tfs", "tfs_z")] = Field(default=1.0, ge=0, le=1)
     """Tail-free sampling: cut where the sorted probabilities have bent by this share of their total bend."""
     typical_p: Annotated[float, _as("typical_p", "typical")] = Field(default=1.0, ge=0, le=1)
     """Keep this much probability, from the tokens whose surprise is nearest the entropy."""
-    top_p: float = Field(default=1.0, ge=0, le=1)
+    top_p: Annotated[float, _NO_LOGITS] = Field(default=1.0, ge=0, le=1)
     """Keep this much probability, from the likeliest token down."""
-    min_p: float = Field(default=0.0, ge=0, le=1)
+    min_p: Annotated[float, _NO_LOGITS] = Field(default=0.0, ge=0, le=1)
     """Keep tokens at least this likely, relative to the likeliest."""
     top_a: float = Field(default=0.0, ge=0, le=100)
     """Keep tokens whose probability is at least this times the square of the highest."""
@@ -183,7 +194,7 @@ class Options(BaseModel):
     """`raw` is the model's own distribution; `processed` is the one that was drawn from."""
     prompt_logprobs: int | None = Field(default=None, ge=0)
     """Score the prompt too, with this many alternatives."""
-    echo: bool = False
+    echo: Annotated[bool, _NO_LOGITS] = False
     """On completions: put the prompt, and with `logprobs` its scores, before the answer."""
 
     # Structure
@@ -199,25 +210,41 @@ class Options(BaseModel):
     """Allow several calls in one answer."""
 
     # The chat template
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, _NO_LOGITS
+    ] = None
     """Given to the template. If the template has no use for it, it sets the thinking budget."""
     thinking_token_budget: Annotated[
         int | None, _as("thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens", unset=(-1,))
     ] = Field(default=None, ge=0)
     """Reasoning is closed after this many tokens."""
-    chat_template_kwargs: Annotated[dict[str, Any], _as("chat_template_kwargs", "template_vars")] = Field(
+    chat_template_kwargs: Annotated[dict[str, Any], _as("chat_template_kwargs", "template_vars"), _NO_LOGITS] = Field(
         default_factory=dict
     )
     """Variables for the template."""
-    add_generation_prompt: bool = True
+    add_generation_prompt: Annotated[bool, _NO_LOGITS] = True
     """End the prompt with the opening of the assistant's turn."""
-    continue_final_message: bool = False
+    continue_final_message: Annotated[bool, _NO_LOGITS] = False
     """Continue the last message instead of starting a new one."""
 
     # Speed and sharing, which never change the answer
-    prediction: Annotated[str | None, values.PREDICTION] = None
+    prediction: Annotated[str | None, values.PREDICTION, _NO_LOGITS] = None
     """Text that the answer is expected to repeat; it is checked many tokens at a time."""
-    cache_salt: str | None = None
+    cache_salt: Annotated[str | None, _NO_LOGITS] = None
     """Share cached prompts only with requests that have the same salt."""
-    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+    priority: Annotated[int, _NO_LOGITS] = Field(default=0, ge=-(2**31), lt=2**31)
     """Lower runs first."""
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many alternatives each token of a prompt gets. None if prompts are not scored."""
+        wanted = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in wanted if count is not None), default=None)
+
+    def needs_logits(self) -> bool:
+        """Whether some option is set that only the engine's own sampler can honour."""
+        for name in self.model_fields_set:
+            declared = Options.model_fields[name]
+            if _NO_LOGITS not in declared.metadata and getattr(self, name) != declared.default:
+                return True
+        return False

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tokenloom.errors import RequestError
 from tokenloom.options.body import Body, expect
 from tokenloom.options.declared import OutputFormat
+from tokenloom.options.json_text import parse_json
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
@@ -82,7 +83,7 @@ def _checked(kind: Kind, value: Any, path: str) -> OutputFormat:
 def _schema(value: Any, path: str) -> Any:
     if isinstance(value, str):
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{path} is not valid JSON: {error}", path) from None
+            value = parse_json(value.encode())
+        except ValueError as error:
+            raise RequestError(f"{path} {error}", path) from None
     return value if isinstance(value, bool) else expect(value, dict, path)

@@ -1,12 +1,14 @@
 """The loose shapes in which clients send an option's value."""
 
 import contextlib
-import json
 import re
 from typing import Any
 
 from pydantic import BeforeValidator
 
+from tokenloom.options.json_text import parse_json
+
+LONGEST_STRING = 4096  # characters in a stop, a banned string or a biased text
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _LARGEST_BIAS = 1e6  # certain enough, and far from overflow
 
@@ -23,8 +25,8 @@ def _token_ids(value: Any) -> Any:
 
 def _json_text(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+        with contextlib.suppress(ValueError):
+            return parse_json(value.encode())
     return value
 
 
@@ -33,6 +35,8 @@ def _biases(value: Any) -> Any:
         value = [(int(key) if _WHOLE_NUMBER.fullmatch(str(key)) else key, bias) for key, bias in value.items()]
     if not isinstance(value, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
         raise ValueError("should be an object or a list of [token, bias] pairs")
+    if any(isinstance(token, str) and len(token) > LONGEST_STRING for token, _ in value):
+        raise ValueError(f"a text should have at most {LONGEST_STRING} characters")
     return [(token, _bias(bias)) for token, bias in value]
 
 

@@ -1,5 +1,6 @@
 """Holds tokens back while they may be the start of a banned string."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 
 from tokenloom.events import Token
@@ -7,46 +8,61 @@ from tokenloom.text.string_matcher import StringMatcher
 
 
 class BanGate:
+    """It holds no more than one banned string's length, so the work for a token does not grow with the answer.
+
+    A token that was drawn in place of a retracted one may complete a match that began in text that has already been
+    let through. The end of that text is remembered, and the held part of such a match is retracted.
+    """
+
     def __init__(self, banned: StringMatcher[bytes]) -> None:
+        self.num_released = 0  # tokens that have gone through, for good
         self._banned = banned
+        self._released_tail = b""
         self._held: list[Token] = []
-        self.passed = 0  # tokens that have gone through, for good
+        self._held_bytes = b""
+        self._ends: list[int] = []  # of each held token, in those bytes
 
     def push(self, token: Token, can_retract: Callable[[int, Token], bool]) -> list[Token] | int:
         """The tokens that are now safe; or, on a match, the index in the answer of the token to take back.
 
-        That is the match's first token that `can_retract` agrees to. If there is none, the match stands.
+        That is the match's first held token that `can_retract` agrees to. If there is none, the match stands.
         """
-        self._held.append(token)
         if not self._banned:
-            return self.flush()
-        pieces = [b"" if held.hidden else held.data for held in self._held]
-        data = b"".join(pieces)
-        if found := self._banned.find(data, len(data) - len(pieces[-1])):
-            for index in range(_index_at(pieces, found[0]), len(pieces)):
-                if can_retract(self.passed + index, self._held[index]):
-                    del self._held[index:]
-                    return self.passed + index
-        # Any held token may yet be taken back, and its replacement may complete a match that began before it.
-        # So the boundary moves back until no match could reach across it.
-        count = len(pieces)
-        while (settled := self._banned.settled(data)) < len(data):
-            count = _index_at(pieces, settled)
-            data = b"".join(pieces[:count])
-        return self._release(count)
+            self.num_released += 1
+            return [token]
+        checked = len(self._released_tail) + len(self._held_bytes)
+        self._held.append(token)
+        if not token.hidden:
+            self._held_bytes += token.data
+        self._ends.append(len(self._held_bytes))
+        if found := self._banned.find(self._released_tail + self._held_bytes, checked):
+            start = max(found[0] - len(self._released_tail), 0)
+            for index in range(bisect_right(self._ends, start), len(self._held)):
+                if can_retract(self.num_released + index, self._held[index]):
+                    self._retract(index)
+                    return self.num_released + index
+        return self._release(bisect_right(self._ends, self._banned.settled(self._held_bytes)))
 
     def flush(self) -> list[Token]:
+        """All that is held, at the end of an answer."""
         return self._release(len(self._held))
 
+    def _bytes_before(self, index: int) -> int:
+        return self._ends[index - 1] if index else 0
+
+    def _retract(self, index: int) -> None:
+        self._held_bytes = self._held_bytes[: self._bytes_before(index)]
+        del self._held[index:]
+        del self._ends[index:]
+
     def _release(self, count: int) -> list[Token]:
-        tokens, self._held = self._held[:count], self._held[count:]
-        self.passed += count
+        if count == 0:
+            return []
+        size = self._bytes_before(count)
+        self._released_tail = (self._released_tail + self._held_bytes[:size])[-self._banned.longest :]
+        self._held_bytes = self._held_bytes[size:]
+        self._ends = [end - size for end in self._ends[count:]]
+        tokens = self._held[:count]
+        del self._held[:count]
+        self.num_released += count
         return tokens
-
-
-def _index_at(pieces: list[bytes], place: int) -> int:
-    for index, piece in enumerate(pieces):
-        place -= len(piece)
-        if place < 0:
-            return index
-    return len(pieces)

@@ -1,62 +1,65 @@
 """From a conversation to a prompt, and to what the answer may then hold."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.errors import RequestError
-from tokenloom.options import Options, Tool
-from tokenloom.text import reasoning, tool_formats
-from tokenloom.text.messages import Message, tool_call
+from tokenloom.options import Options
+from tokenloom.text import reasoning
+from tokenloom.text.chat_format import ChatFormat, tool_declaration
+from tokenloom.text.messages import Message
 from tokenloom.text.reasoning import Thinking
+from tokenloom.text.shield import Author
 from tokenloom.text.template import Template, TemplateOverrun, TemplateRefusal
 from tokenloom.text.tokenizer import Tokenizer
-from tokenloom.text.tool_formats.base import ToolFormat
-from tokenloom.text.tool_formats.fallback import FALLBACK, spell_out
+from tokenloom.text.tool_formats.fallback import spell_out
 
 _CUT = "7391046528" * 3  # marks where a message that is to be continued ends
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation as a prompt."""
+
     text: str  # shielded: see Tokenizer.encode_shielded
-    thinking: Thinking | None
+    thinking: Thinking | None  # how the answer may think; None if it may not
 
 
 class Chat:
-    """`tool_format` and `thinking` name a format, or are "auto" to take it from the template."""
+    """Renders conversations in one model's format. Any thread may use it."""
 
-    def __init__(
-        self, templates: Mapping[str, Template], tokenizer: Tokenizer, tool_format: str = "auto", thinking: str = "auto"
-    ) -> None:
-        self.template = templates["default"]
-        self._tool_template = templates.get("tool_use", self.template)
+    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
+        self.template = chat_format.template
+        self.tool_format = chat_format.tool_format
+        self.thinking = chat_format.thinking
+        self._format = chat_format
         self._tokenizer = tokenizer
-        detected = self._detect_tool_format()
-        self.tool_format: ToolFormat = tool_formats.FORMATS.get(tool_format) or detected or FALLBACK
-        named = tool_format in tool_formats.FORMATS and "tools" in self._tool_template.variables
-        self._native_tools = self.tool_format is not FALLBACK and (self.tool_format is detected or named)
-        self.thinking = reasoning.detect(self.template.source) if thinking == "auto" else reasoning.STYLES.get(thinking)
-        markers = (self.thinking.opening, self.thinking.closing) if self.thinking else ()
-        tokenizer.vocabulary.treat_as_text((*markers, *self.tool_format.markers))
 
     def render(self, messages: Sequence[Message], options: Options) -> Rendered:
-        shielded = [self._shield(message, message["role"] in ("user", "tool")) for message in messages]
-        tools = [self._shield(_declaration(tool), True) for tool in options.tools]
-        template = self._tool_template if tools and self._native_tools else self.template
-        if not self._native_tools:
-            shielded, tools = spell_out(shielded, tools, self.tool_format), []
+        """Raises a RequestError if the template takes the messages in no form that we can give them."""
+        shielded = [self._shield(message, _author_of(message)) for message in messages]
+        if options.continue_final_message and messages[-1]["role"] == "assistant":
+            shielded[-1]["content"] = self._shield(messages[-1]["content"], Author.MODEL)
+        tools = [self._shield(tool_declaration(tool), Author.USER) for tool in options.tools]
+        if not self._format.template_has_tools:
+            shielded = spell_out(shielded, tools, self.tool_format)
+            tools = []
+        template = self._format.tool_template if tools else self.template
         variables = {**self._variables(options), "tools": tools or None, "add_generation_prompt": False}
         if options.continue_final_message:
             return self._continue(template, shielded, variables)
         text = self._run(template, shielded, variables | {"add_generation_prompt": options.add_generation_prompt})
         if self.thinking is None:
             return Rendered(text, None)
-        markers = (self.thinking.opening, self.thinking.closing)
-        return Rendered(text, self.thinking.after(next((m for m in markers if text.rstrip().endswith(m)), "")))
+        for marker in (self.thinking.opening, self.thinking.closing):
+            if text.rstrip().endswith(marker):
+                return Rendered(text, self.thinking.after(marker))
+        return Rendered(text, self.thinking)
 
     def thinking_budget(self, options: Options) -> int | None:
+        """The request's own budget; or one for its effort, if the template has no use for an effort."""
         if options.thinking_token_budget is not None or "reasoning_effort" in self.template.variables:
             return options.thinking_token_budget
         return reasoning.BUDGETS.get(options.reasoning_effort or "")
@@ -66,7 +69,7 @@ class Chat:
 
     def ignored(self, options: Options) -> list[str]:
         """The options that this template gives no way to act."""
-        known = (self.template.variables | self._tool_template.variables) - {
+        known = (self.template.variables | self._format.tool_template.variables) - {
             "messages",
             "tools",
             "add_generation_prompt",
@@ -82,7 +85,7 @@ class Chat:
         variables: dict[str, Any] = {**self._tokenizer.named_tokens, "documents": None}
         if effort := options.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        extra: dict[str, Any] = self._shield(options.chat_template_kwargs, True)
+        extra: dict[str, Any] = self._shield(options.chat_template_kwargs, Author.USER)
         return variables | extra
 
     def _continue(self, template: Template, messages: list[Message], variables: dict[str, Any]) -> Rendered:
@@ -99,12 +102,11 @@ class Chat:
             try:
                 text = template.render({**variables, "messages": variant})
             except TemplateRefusal as refusal:
-                refusals.append(self._tokenizer.unshield(str(refusal)))
+                refusals.append(self._tokenizer.shield.remove(str(refusal)))
                 if isinstance(refusal, TemplateOverrun):
                     break
                 continue
-            # Some templates pass over a system message that is not the first, without a word.
-            if all(m["content"].strip() in text for m in variant[1:] if m["role"] == "system"):
+            if _has_system_messages(text, variant):
                 return text
         raise RequestError(f"the chat template refuses these messages: {refusals[0][:500]}", "messages")
 
@@ -118,38 +120,33 @@ class Chat:
             message["tool_call_id"] = _short_id(message.get("tool_call_id") or message.get("name", ""))
         return message
 
-    def _shield(self, value: Any, markup_too: bool) -> Any:
-        if isinstance(value, str):
-            return self._tokenizer.shield(value, markup_too)
+    def _shield(self, value: Any, author: Author) -> Any:
         if isinstance(value, dict):
-            return {self._shield(key, markup_too): self._shield(item, markup_too) for key, item in value.items()}
-        return [self._shield(item, markup_too) for item in value] if isinstance(value, list) else value
-
-    def _detect_tool_format(self) -> ToolFormat | None:
-        """Has the template render a call, and sees which format that is."""
-        name, arguments = "probe_name", {"probe_key": "probe value"}
-        schema = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
-        messages = [
-            {"role": "user", "content": "Probe."},
-            {"role": "assistant", "content": "", "tool_calls": [tool_call("abcdefghi", name, arguments)]},
-            {"role": "tool", "content": "Done.", "tool_call_id": "abcdefghi"},
-        ]
-        variables = {"messages": messages, "tools": [_declaration(Tool(name, "A probe.", schema))]}
+            return {self._shield(key, author): self._shield(item, author) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._shield(item, author) for item in value]
+        if not isinstance(value, str):
+            return value
         try:
-            text = self._tool_template.render({**self._tokenizer.named_tokens, **variables})
-        except TemplateRefusal:
-            return None
-        return tool_formats.recognize(text, name, arguments) if "A probe." in text else None
+            return self._tokenizer.shield.apply(value, author, self.template.max_characters)
+        except OverflowError:
+            message = f"the prompt would have more than {self.template.max_characters} characters"
+            raise RequestError(message, "messages") from None
 
 
-def _declaration(tool: Tool) -> dict[str, Any]:
-    described = {} if tool.description is None else {"description": tool.description}
-    if tool.grammar is not None:
-        described = {
-            "description": f"{tool.description or ''}\nIts input follows this grammar:\n{tool.grammar.value}".lstrip()
-        }
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": tool.name, **described, "parameters": parameters}}
+def _author_of(message: Message) -> Author:
+    return Author.USER if message["role"] in ("user", "tool") else Author.SYSTEM
+
+
+def _has_system_messages(text: str, messages: list[Message]) -> bool:
+    """Some templates pass over a system message that is not the first, without a word."""
+    place = 0
+    for message in messages[1:]:
+        if message["role"] == "system":
+            place = text.find(message["content"].strip(), place)
+            if place < 0:
+                return False
+    return True
 
 
 def _short_id(call_id: str) -> str:
@@ -167,9 +164,11 @@ def _adaptations(messages: list[Message]) -> Iterator[list[Message]]:
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """Joins neighbouring messages of one role."""
-    merged: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        if merged and merged[-1]["role"] == message["role"] != "tool" and "tool_calls" not in merged[-1]:
-            message = {**message, "content": f"{merged.pop()['content']}\n\n{message['content']}"}
-        merged.append(message)
-    return merged
+        last = runs[-1][-1] if runs else None
+        if last is not None and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [{**run[-1], "content": "\n\n".join(message["content"] for message in run)} for run in runs]

@@ -1,10 +1,10 @@
 """Chat messages as clients send them, reduced to the one shape that templates expect."""
 
-import json
 from typing import Any
 
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
+from tokenloom.options.json_text import parse_json
 
 # role and content (a string); perhaps name, reasoning_content, tool_calls and tool_call_id
 Message = dict[str, Any]
@@ -31,10 +31,13 @@ def read_messages(body: Body) -> list[Message]:
 
 
 def read_role(message: Body) -> str:
+    """One of system, user, assistant and tool. A user's message has to have content, though it may be empty."""
     role = message.required("role", str)
     if role not in _ROLES:
         path = message.path("role")
         raise RequestError(f"{path} must be system, developer, user, assistant or tool, not {role[:40]!r}", path)
+    if role == "user" and not message.has("content"):
+        raise RequestError(f"{message.path('content')} is required in a user's message", message.path("content"))
     return _ROLES[role]
 
 
@@ -59,12 +62,11 @@ def read_part(part: Body) -> str:
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
-    """Templates want arguments as an object. Those of a call that was cut off are kept as their text."""
+    """Templates want arguments as an object. Those that were cut off, or are too deep, are kept as their text."""
     if isinstance(arguments, str):
         try:
-            parsed = json.loads(arguments)
-            json.dumps(parsed, ensure_ascii=False).encode()  # an escaped half of a surrogate pair is not text
-        except (ValueError, RecursionError):
+            parsed = parse_json(arguments.encode())
+        except ValueError:
             parsed = None
         arguments = parsed if isinstance(parsed, dict) else {"arguments": arguments}
     return {"id": call_id or name, "type": "function", "function": {"name": name, "arguments": arguments or {}}}

@@ -21,8 +21,18 @@ class ReplyLayout:
     many_calls: bool = True
     must_call: bool = False
 
+    @property
+    def free_text_exits(self) -> list[str]:
+        """The markers that end a stretch in which any text may come."""
+        exits = [self.thinking.closing] if self.thinking else []
+        if self.tool_format is not None and self.tool_format.after_free_text:
+            exits.append(self.tool_format.after_free_text)
+        return exits
+
 
 class ReplyParser:
+    """One choice's parser. Text that may be the start of a marker is held until the next `push` decides it."""
+
     def __init__(self, choice: int, layout: ReplyLayout) -> None:
         self.calls = 0
         self._choice = choice

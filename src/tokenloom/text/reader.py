@@ -11,6 +11,8 @@ Sink = Callable[[str], object]
 
 
 class Reader:
+    """The text that has arrived and not been taken. Its owner appends to `text`, and then resumes the generator."""
+
     def __init__(self) -> None:
         self.text = ""
         self.ended = False
@@ -63,15 +65,22 @@ class Reader:
 
     def json_object(self, sink: Sink) -> Parsing[None]:
         """Passes on one object, whose syntax a grammar has already seen to."""
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = False
+        escaped = False
         while (yield from self.more()):
             for index, character in enumerate(self.text):
-                if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                    continue
-                quoted = character == '"'
-                depth += (character == "{") - (character == "}")
-                if depth == 0 and character == "}":
-                    sink(self.take(index + 1))
-                    return
+                if escaped:
+                    escaped = False
+                elif character == '"':
+                    quoted = not quoted
+                elif quoted:
+                    escaped = character == "\\"
+                elif character == "{":
+                    depth += 1
+                elif character == "}":
+                    depth -= 1
+                    if depth == 0:
+                        sink(self.take(index + 1))
+                        return
             sink(self.take(len(self.text)))

@@ -7,6 +7,8 @@ MOST_NEWLINES_AFTER = 2  # between the thinking and the answer
 
 @dataclass(frozen=True)
 class Thinking:
+    """The markers around a model's thinking, and where a prompt has left it."""
+
     opening: str
     closing: str
     opened: bool = False  # the prompt has opened it already; otherwise the answer may begin by doing so

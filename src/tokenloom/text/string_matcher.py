@@ -6,9 +6,11 @@ from typing import AnyStr, Generic
 
 
 class StringMatcher(Generic[AnyStr]):
+    """A fixed set of strings. It keeps no state, so the choices of a request share one."""
+
     def __init__(self, strings: Iterable[AnyStr]) -> None:
         self._sorted: list[AnyStr] = sorted(set(strings))
-        self._longest = max(map(len, self._sorted), default=0)
+        self.longest = max(map(len, self._sorted), default=0)
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
@@ -20,7 +22,7 @@ class StringMatcher(Generic[AnyStr]):
 
     def settled(self, text: AnyStr) -> int:
         """The length of the part in which no further text could start a match."""
-        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+        for start in range(max(len(text) - self.longest + 1, 0), len(text)):
             tail = text[start:]
             place = bisect_left(self._sorted, tail)
             if any(string.startswith(tail) and string != tail for string in self._sorted[place : place + 2]):

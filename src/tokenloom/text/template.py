@@ -1,9 +1,7 @@
 """A chat template, run in Jinja's sandbox with the extras that transformers gives it."""
 
 import json
-import time
 from collections.abc import Mapping
-from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -14,10 +12,10 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenloom import cancellation
 from tokenloom.errors import SetupError
 
 _LARGEST_PRODUCT = 1 << 24
-_deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class TemplateRefusal(Exception):
@@ -44,11 +42,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["*", "**"])
 
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_time()
+        cancellation.check()
         return super().call(__context, __obj, *args, **kwargs)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        _check_time()
+        cancellation.check()
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -56,11 +54,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if abs(sizes[0] * sizes[1]) > (_LARGEST_PRODUCT if operator == "*" else 10_000):
             raise TemplateOverrun("it builds a value that is too large")
         return super().call_binop(context, operator, left, right)
-
-
-def _check_time() -> None:
-    if time.monotonic() > _deadline.get(float("inf")):
-        raise TemplateOverrun("it took too long")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -78,10 +71,12 @@ def _to_json(
 
 
 class Template:
+    """A compiled template, which any thread may render. `variables` are the names that it reads."""
+
     def __init__(self, source: str, seconds: float = 10.0, characters: int = 1 << 26) -> None:
         self.source = source
         self._seconds = seconds
-        self._characters = characters
+        self.max_characters = characters
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
@@ -92,19 +87,21 @@ class Template:
             raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        before = _deadline.set(time.monotonic() + self._seconds)
-        parts, length = [], 0
+        """Raises TemplateRefusal for whatever goes wrong inside the template."""
+        parts = []
+        length = 0
         try:
-            for part in self._template.generate(variables):
-                parts.append(part)
-                length += len(part)
-                _check_time()
-                if length > self._characters:
-                    raise TemplateOverrun(f"it wrote more than {self._characters} characters")
+            with cancellation.time_limit(self._seconds):
+                for part in self._template.generate(variables):
+                    cancellation.check()
+                    parts.append(part)
+                    length += len(part)
+                    if length > self.max_characters:
+                        raise TemplateOverrun(f"it wrote more than {self.max_characters} characters")
+        except cancellation.OutOfTime:
+            raise TemplateOverrun("it took too long") from None
         except TemplateRefusal:
             raise
         except Exception as error:  # a template can raise anything that Python can
             raise TemplateRefusal(str(error) or type(error).__name__) from None
-        finally:
-            _deadline.reset(before)
         return "".join(parts)

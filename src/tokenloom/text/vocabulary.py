@@ -1,79 +1,54 @@
-"""The bytes that each token stands for."""
+"""The bytes that each token stands for, and which tokens are no text at all."""
 
-import json
-import re
+import codecs
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
-import tokenizers
-
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+from tokenloom import cancellation
 
 
-def settings_of(component: Any) -> dict[str, Any] | None:
-    """A tokenizer's normalizer, pre-tokenizer or decoder as it is written in tokenizer.json."""
-    settings: dict[str, Any] | None = None if component is None else json.loads(component.__getstate__())
-    return settings
-
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes a printable Latin-1 byte as itself, and the others as characters from U+0100 on."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + index: byte for index, byte in enumerate(hidden)}
-
-
-def _piece_reader(tokenizer: tokenizers.Tokenizer) -> Callable[[str], bytes]:
-    decoder = json.dumps(settings_of(tokenizer.decoder))
-    alphabet = _byte_level_alphabet()
-
-    def byte_level(piece: str) -> bytes:
-        try:
-            return piece.translate(alphabet).encode("latin-1")
-        except UnicodeEncodeError:
-            return piece.encode()
-
-    def sentencepiece(piece: str) -> bytes:
-        byte = _BYTE_TOKEN.fullmatch(piece)
-        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
-
-    return byte_level if '"ByteLevel"' in decoder else sentencepiece
-
-
+@dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """`size` is the width of the logits, which may have rows that no token uses. Those stand for no bytes."""
+    """It never changes once it is made, so any thread may use it and keep what it derives from it.
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, size: int) -> None:
-        self.size = size
-        self.data = [b""] * size
-        read = _piece_reader(tokenizer)
-        for piece, token in tokenizer.get_vocab(with_added_tokens=False).items():
-            if token < size:
-                self.data[token] = read(piece)
-        self.control: set[int] = set()  # tokens that are no part of any text
-        for token, added in tokenizer.get_added_tokens_decoder().items():
-            if token < size and not _BYTE_TOKEN.fullmatch(added.content):
-                self.data[token] = added.content.encode() if added.special or not self.data[token] else self.data[token]
-                if added.special:
-                    self.control.add(token)
+    A *control* token is no part of any text: no text is spelled with it, no grammar allows it, and an answer hides it.
+    Those are the tokens that the tokenizer marks as special, less the markers that a reply's parser has to see, such
+    as Mistral's `[THINK]`.
+    """
 
-    def treat_as_text(self, markers: Iterable[str]) -> None:
-        """Makes control tokens readable if they occur in these markers, which a parser is going to look for."""
-        joined = "\0".join(markers).encode()
-        self.control -= {token for token in self.control if self.data[token] in joined}
+    data: tuple[bytes, ...]  # one for each row of the logits; a row that no token uses has no bytes
+    control: frozenset[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
     @cached_property
     def single_bytes(self) -> dict[int, int]:
         """The token for each byte that has one."""
         return {data[0]: token for token, data in enumerate(self.data) if len(data) == 1 and token not in self.control}
 
+    def spell(self, data: bytes) -> list[int]:
+        """One token for each byte. A byte that has no token is left out."""
+        return [self.single_bytes[byte] for byte in data if byte in self.single_bytes]
+
+    def join(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.data[token] for token in tokens)
+
+    def decoded_offsets(self, tokens: Sequence[int]) -> list[int]:
+        """Where each token begins in the decoded text, in characters."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return [0, *accumulate(len(decoder.decode(self.data[token])) for token in tokens[:-1])]
+
     def containing(self, texts: Iterable[str]) -> list[int]:
         """The tokens that hold one of these texts in full."""
         joined, ends = self._joined
         found = set()
         for string in {text.encode() for text in texts}:
+            cancellation.check()
             start = joined.find(string)
             while start >= 0:
                 token = bisect_right(ends, start)

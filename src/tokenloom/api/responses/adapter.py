@@ -1,38 +1,55 @@
 """A Responses request and its answer."""
 
-import itertools
 import time
 from collections.abc import Iterable
 
+from starlette.responses import Response
+
+from tokenloom.api import schemas
+from tokenloom.api.bodies import Json, dump
 from tokenloom.api.errors import HttpError
 from tokenloom.api.openai import BOOKKEEPING
 from tokenloom.api.responses.output import OutputItems
 from tokenloom.api.responses.reading import Toolbox, add_items
-from tokenloom.api.responses.store import ResponseStore
-from tokenloom.api.wire import Json, NamedEvents, refuse_unanswerable
-from tokenloom.engine.input_processor import Conversation
-from tokenloom.engine.model import Model
+from tokenloom.api.responses.store import Turn
+from tokenloom.api.service import Call
+from tokenloom.api.wire import (
+    Endpoint,
+    ProtocolAdapter,
+    WireProtocol,
+    named_event,
+    refuse_unanswerable,
+    server_sent_events,
+)
 from tokenloom.errors import RequestError
 from tokenloom.events import Event, Finish, Prompt
 from tokenloom.options import Body, read_options
 from tokenloom.options.formats import each_format, only_format, typed_format
 from tokenloom.options.reading import Found
+from tokenloom.serving.inputs import Conversation
+from tokenloom.serving.model import Model
 from tokenloom.text.messages import Message
 
 
-class ResponsesAdapter(NamedEvents):
-    def __init__(self, store: ResponseStore, body: Body, model: Model, owner: str) -> None:
+class ResponsesAdapter(ProtocolAdapter):
+    """Items in, after those of any previous response; items out, and the response is stored."""
+
+    def __init__(self, body: Body, model: Model, call: Call) -> None:
         body.accept((*BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls"))
         for name in ("background", "conversation", "prompt"):
             body.refuse(name, "send the input itself, or use previous_response_id")
         if body.take("truncation") not in (None, "disabled"):
             body.drop("truncation")
         self.streams = bool(body.optional("stream", bool))
-        self._store, self._owner = store if body.optional("store", bool) is not False else None, owner
-        previous, instructions = body.optional("previous_response_id", str), body.optional("instructions", str)
-        self._messages: list[Message] = (
-            list(store.get(owner, previous, "previous_response_id").messages) if previous else []
-        )
+        store = call.service.store
+        self._store = None if body.optional("store", bool) is False else store
+        self._owner = call.owner
+        previous = body.optional("previous_response_id", str)
+        instructions = body.optional("instructions", str)
+        self._previous = store.get(call.owner, previous, "previous_response_id").turn if previous else None
+        self._messages: list[Message] = self._previous.conversation() if self._previous else []
+        self._num_earlier = len(self._messages)
+        self._last_earlier = dump(self._messages[-1:])
         if isinstance(text := body.take("input"), str):
             self._messages.append({"role": "user", "content": text})
         else:
@@ -47,7 +64,6 @@ class ResponsesAdapter(NamedEvents):
         self.options = read_options(body, model.defaults, self._given(body, toolbox))
         refuse_unanswerable(self.options, "n", "prompt_logprobs")
         self._output = OutputItems(toolbox)
-        self._numbers = itertools.count()
         self._response = (
             {"id": store.new_id()}
             | self._blank(body, model)
@@ -117,7 +133,7 @@ class ResponsesAdapter(NamedEvents):
         }
         if self._store is not None:
             add_items(self._messages, Body({"output": self._output.items}).each("output"))
-            self._store.put(self._owner, self._response, self._messages)
+            self._store.put(self._owner, self._response, self._own_turn())
         return events
 
     def closing(self) -> Iterable[Json]:
@@ -126,10 +142,58 @@ class ResponsesAdapter(NamedEvents):
     def whole(self) -> Json:
         return self._response
 
-    def failure(self, error: HttpError) -> Iterable[Json]:
+    def failure(self, error: HttpError) -> Json:
         cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
         failed = self._response | {"status": "failed", "error": cause, "output": self._output.items}
-        return [{"type": "response.failed", "response": failed}]
+        return {"type": "response.failed", "response": failed}
 
-    def frame(self, chunk: Json) -> bytes:
-        return super().frame(chunk | {"sequence_number": next(self._numbers)})
+    def _own_turn(self) -> Turn:
+        num_kept = self._num_earlier
+        if num_kept and dump([self._messages[num_kept - 1]]) != self._last_earlier:  # new items have joined it
+            num_kept -= 1
+        return Turn(self._previous, num_kept, dump(self._messages[num_kept:]))
+
+
+async def _retrieve(call: Call) -> Response:
+    stored = call.service.store.get(call.owner, call.http.path_params["id"])
+    return Response(stored.response, media_type="application/json")
+
+
+async def _delete(call: Call) -> Json:
+    name = call.http.path_params["id"]
+    call.service.store.get(call.owner, name, delete=True)
+    return {"id": name, "object": "response", "deleted": True}
+
+
+def _numbered_event(chunk: Json, number: int) -> bytes:
+    return named_event(chunk | {"sequence_number": number}, number)
+
+
+def _error_chunk(error: HttpError) -> Json:
+    return {"type": "error", "code": "server_error", "message": error.message, "param": error.param}
+
+
+_BODY = schemas.request_body(
+    {
+        "input": schemas.either(schemas.STRING, schemas.list_of(schemas.OBJECT)),
+        "instructions": schemas.STRING,
+        "previous_response_id": schemas.STRING,
+        "store": schemas.BOOLEAN,
+        "text": schemas.OBJECT,
+        "reasoning": schemas.OBJECT,
+        "include": schemas.list_of(schemas.STRING),
+        **schemas.TOOLS,
+    }
+)
+PROTOCOL = WireProtocol(
+    name="OpenAI Responses",
+    framing=server_sent_events(_numbered_event),
+    error_chunk=_error_chunk,
+    endpoints=(
+        Endpoint(
+            paths=("/v1/responses",), summary="OpenAI's Responses", request_schema=_BODY, adapter=ResponsesAdapter
+        ),
+        Endpoint(method="GET", paths=("/v1/responses/{id}",), summary="A stored response", handler=_retrieve),
+        Endpoint(method="DELETE", paths=("/v1/responses/{id}",), summary="Deletes a stored response", handler=_delete),
+    ),
+)

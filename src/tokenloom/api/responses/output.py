@@ -4,9 +4,11 @@ import json
 import secrets
 from collections.abc import Iterator
 
+import msgspec
+
+from tokenloom.api.bodies import Json
 from tokenloom.api.openai import logprob_entries
 from tokenloom.api.responses.reading import Toolbox
-from tokenloom.api.wire import Json
 from tokenloom.events import CallPiece, Piece, Reasoning, Text, Token
 
 # For each type of item: its id's prefix, its events' family, and the field that grows.
@@ -28,7 +30,7 @@ class OutputItems:
         self._open: Json | None = None
         self._is_wrapped = False  # a custom tool's input that comes inside a JSON object
         self._texts: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[msgspec.Raw] = []
 
     def add(self, piece: Piece) -> Iterator[Json]:
         if isinstance(piece, CallPiece) and piece.name is not None:
@@ -94,7 +96,7 @@ class OutputItems:
             item[_KINDS[item["type"]][2]] = text
         return item | ({"logprobs": logprobs} if logprobs else {})
 
-    def _progress(self, stage: str, fields: Json, logprobs: list[Json]) -> Json:
+    def _progress(self, stage: str, fields: Json, logprobs: list[msgspec.Raw]) -> Json:
         assert self._open is not None
         kind = self._open["type"]
         return self._event(f"{_KINDS[kind][1]}.{stage}", fields | ({"logprobs": logprobs} if kind == "message" else {}))

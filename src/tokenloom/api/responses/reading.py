@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from tokenloom.api.wire import Json
+from tokenloom.api.bodies import Json
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, OutputFormat, Tool
 from tokenloom.options.tools import check_name, read_tool
@@ -55,16 +55,13 @@ def _turn(messages: list[Message], *lacking: str) -> Message:
     """The assistant's last message, or a new one if that has any of these parts already."""
     if not messages or messages[-1]["role"] != "assistant" or any(messages[-1].get(part) for part in lacking):
         messages.append({"role": "assistant", "content": ""})
-    else:  # a copy, since a stored response may share it
-        messages[-1] = {
-            **messages[-1],
-            **({"tool_calls": list(calls)} if (calls := messages[-1].get("tool_calls")) else {}),
-        }
     return messages[-1]
 
 
 @dataclass
 class Toolbox:
+    """A request's tools, with namespaces flattened into their names."""
+
     tools: list[Tool] = field(default_factory=list)
     identities: dict[str, Json] = field(default_factory=dict)  # by flat name: an output item's type, name and namespace
 

@@ -1,9 +1,10 @@
 """Proves, where it easily can, that nothing valid under one schema is valid under another."""
 
 import math
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from tokenloom.decoding.schema.document import Document, Node, pointer
+from tokenloom.decoding.schema.document import Document, Node, TooIntricate, pointer
 
 _TYPE_OF = {
     type(None): "null",
@@ -15,28 +16,56 @@ _TYPE_OF = {
     dict: "object",
 }
 _DEEPEST = 4
-_MOST_STEPS = 200_000
 
 Place = tuple[Any, str]  # a schema and its path
 
 
 class Prover:
-    """The schemas on the two sides may come from different documents."""
+    """Compares rewritten schemas (ours) with the client's (theirs). What it has no steps left for is not proved."""
 
     def __init__(self, ours: Document, theirs: Document) -> None:
-        self._ours, self._theirs = ours, theirs
-        self._steps = 0
+        self._ours = ours
+        self._theirs = theirs
+
+    def exclusive(self, ours: list[Place], theirs: list[Place], tag: str | None) -> bool:
+        """Whether what each of our branches allows is valid under none of their other branches."""
+        try:
+            return all(self.disjoint(ours[i], theirs[j]) for i, j in self._doubtful_pairs(ours, theirs, tag))
+        except TooIntricate:
+            return False
+
+    def _doubtful_pairs(self, ours: list[Place], theirs: list[Place], tag: str | None) -> Iterator[tuple[int, int]]:
+        """The pairs of branches that fixed values do not tell apart. A discriminated union has none."""
+        holders: dict[Hashable, list[int]] = {}
+        unfixed = []
+        for index, place in enumerate(theirs):
+            values = _fixed_values(self._theirs, place, tag)
+            if values is None:
+                unfixed.append(index)
+            for value in values or ():
+                holders.setdefault(value, []).append(index)
+        for index, place in enumerate(ours):
+            values = _fixed_values(self._ours, place, tag)
+            if values is None or (tag is not None and not self._always_has(place, tag)):
+                others: Iterable[int] = range(len(theirs))
+            else:
+                others = sorted({*unfixed, *(other for value in values for other in holders.get(value, ()))})
+            yield from ((index, other) for other in others if other != index)
+
+    def _always_has(self, place: Place, name: str) -> bool:
+        nodes = list(self._ours.conjuncts(*place))
+        return _types(nodes) <= {"object"} and any(name in _listed(node, "required") for node, _ in nodes)
 
     def disjoint(self, first: Place, second: Place, depth: int = _DEEPEST) -> bool:
-        self._steps += 1
+        self._ours.spend(1)
         if first[0] is False or second[0] is False:
             return True
-        if depth == 0 or self._steps > _MOST_STEPS:
+        if depth == 0:
             return False
         ours, theirs = list(self._ours.conjuncts(*first)), list(self._theirs.conjuncts(*second))
         our_types, their_types = _types(ours), _types(theirs)
         our_values, their_values = _values(ours), _values(theirs)
-        if our_values is not None and their_values is not None and not any(v in their_values for v in our_values):
+        if our_values is not None and their_values is not None and not _keys(our_values) & _keys(their_values):
             return True
         if all(self._apart_as(kind, ours, theirs, depth) for kind in our_types & their_types):
             return True
@@ -75,6 +104,30 @@ def _values(nodes: list[tuple[Node, str]]) -> list[Any] | None:
     return next(
         ([n["const"]] if "const" in n else _listed(n, "enum") for n, _ in nodes if {"const", "enum"} & n.keys()), None
     )
+
+
+def _keys(values: list[Any]) -> set[Hashable]:
+    """Equal values have equal keys."""
+    return {_key(value) for value in values}
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((name, _key(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_key, value))
+    key: Hashable = value
+    return key
+
+
+def _fixed_values(document: Document, place: Place, tag: str | None) -> set[Hashable] | None:
+    """The only values that a schema allows for its property `tag`, or with no tag for itself. None if it lists none."""
+    places = [place] if tag is None else _property(list(document.conjuncts(*place)), tag)
+    for each in places:
+        values = _values(list(document.conjuncts(*each)))
+        if values is not None:
+            return _keys(values)
+    return None
 
 
 def _types(nodes: list[tuple[Node, str]]) -> set[str]:

@@ -1,12 +1,16 @@
 """A schema as its author wrote it: references, and the spellings of older drafts and OpenAPI."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from tokenloom import cancellation
+
 Node = dict[str, Any]
 
+_INDEX = re.compile("0|[1-9][0-9]{0,9}")
 _RENAMED = {"divisibleBy": "multipleOf", "extends": "allOf"}
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _DATA = ("const", "enum", "default", "examples")
@@ -45,9 +49,25 @@ def modern(node: Node) -> Node:
     return node
 
 
+class TooIntricate(Exception):
+    """A document has used up its steps."""
+
+
 class Document:
-    def __init__(self, root: Any) -> None:
+    """A schema, and a budget for walking it. References let a small schema describe an exponential walk.
+
+    The budget is in steps, not seconds, so that whether a schema is accepted does not depend on the load.
+    """
+
+    def __init__(self, root: Any, max_steps: int) -> None:
         self.root = root
+        self._steps_left = max_steps
+
+    def spend(self, steps: int) -> None:
+        cancellation.check()
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise TooIntricate
 
     def resolve(self, reference: object, at: str) -> tuple[str, Any] | None:
         """The path and the schema that a `$ref` at some path points to. None if it is not in this document."""
@@ -65,16 +85,22 @@ class Document:
         path, target = named[address]
         for part in unquote(fragment).split("/")[1:]:
             key = part.replace("~1", "/").replace("~0", "~")
-            options = {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
-            if not isinstance(options, dict) or key not in options:
+            if isinstance(target, dict) and key in target:
+                target = target[key]
+            elif isinstance(target, list) and _INDEX.fullmatch(key) and int(key) < len(target):
+                target = target[int(key)]
+            else:
                 return None
-            path, target = pointer(path, key), options[key]
+            path = pointer(path, key)
         return path, target
 
     def conjuncts(self, node: Any, path: str, hops: int = 8) -> Iterator[tuple[Node, str]]:
         """The node, and the schemas that `$ref` and `allOf` make it obey as well."""
+        self.spend(1)
         if not isinstance(node, dict) or hops == 0:
             return
+        # Whoever reads a node goes through its lists, each item in far less time than a step takes.
+        self.spend(sum(len(value) for value in (node, *node.values()) if isinstance(value, dict | list)) // 16)
         node = modern(node)
         yield node, path
         if target := self.resolve(node.get("$ref"), path):

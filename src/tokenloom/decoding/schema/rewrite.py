@@ -3,17 +3,22 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
+from tokenloom import cancellation
 from tokenloom.decoding.schema import keywords
 from tokenloom.decoding.schema.disjoint import Prover
-from tokenloom.decoding.schema.document import Document, Node, modern, pointer
+from tokenloom.decoding.schema.document import Document, Node, TooIntricate, modern, pointer
 from tokenloom.errors import RequestError
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_DEFINITIONS = 2000
+# A step is a visit to one node, and takes a few microseconds.
+_LEAST_STEPS = 100_000
+_LEAST_PROOF_STEPS = 600_000
+_STEPS_PER_CHARACTER = 2
 
 
 @dataclass(frozen=True)
@@ -42,33 +47,51 @@ class _Role:
 _WHOLE = _Role()
 
 
+class _OneOf(NamedTuple):
+    """A oneOf that has become an anyOf, which is sound once its branches are proved to exclude each other."""
+
+    rewritten: list[Any]
+    original: list[Any]
+    path: str
+    tag: str | None
+
+
 def rewrite(schema: Any, strict: bool, param: str, probe: bool = False) -> Rewritten:
     """With `probe`, each part is tried on llguidance alone: slow, but it finds the keyword behind a failure."""
     try:
-        return _Rewriter(Document(schema), strict, param, probe).run()
+        return _Rewriter(schema, strict, param, probe).run()
     except RecursionError:
         raise RequestError(f"{param} is nested too deeply", param) from None
+    except TooIntricate:
+        message = f"{param} is too intricate: its references and unions multiply beyond its own size"
+        raise RequestError(message, param, "unsupported_schema") from None
 
 
 class _Rewriter:
-    def __init__(self, document: Document, strict: bool, param: str, probe: bool) -> None:
-        self._document = document
-        self._strict, self._param, self._probe = strict, param, probe
+    def __init__(self, schema: Any, strict: bool, param: str, probe: bool) -> None:
+        self._steps_for_size = _STEPS_PER_CHARACTER * len(repr(schema))
+        self._document = Document(schema, _LEAST_STEPS + self._steps_for_size)
+        self._strict = strict
+        self._param = param
+        self._probe = probe
         self._ignored: dict[str, None] = {}
         self._names: dict[tuple[str, _Role], str] = {}
         self._pending: list[tuple[str, Any, str, _Role]] = []
-        self._one_ofs: list[tuple[list[Any], list[Any], str]] = []
+        self._one_ofs: list[_OneOf] = []
 
     def run(self) -> Rewritten:
-        root, definitions = self._schema(self._document.root, "#", _WHOLE), {}
+        root = self._schema(self._document.root, "#", _WHOLE)
+        definitions = {}
         while self._pending:
             name, target, path, role = self._pending.pop()
             definitions[name] = self._schema(target, path, role)
-        prover = Prover(Document({"$defs": definitions}), self._document)
-        for ours, theirs, path in self._one_ofs:
-            pairs = ((i, j) for i in range(len(ours)) for j in range(len(theirs)) if i != j)
-            if not all(prover.disjoint((ours[i], "#"), (theirs[j], pointer(path, "oneOf", j))) for i, j in pairs):
-                self._give_up("oneOf", path, "its branches may overlap; anyOf would work")
+        steps = _LEAST_PROOF_STEPS + self._steps_for_size
+        prover = Prover(Document({"$defs": definitions}, steps), Document(self._document.root, steps))
+        for union in self._one_ofs:
+            ours = [(branch, "#") for branch in union.rewritten]
+            theirs = [(branch, pointer(union.path, "oneOf", index)) for index, branch in enumerate(union.original)]
+            if not prover.exclusive(ours, theirs, union.tag):
+                self._give_up("oneOf", union.path, "its branches may overlap; anyOf would work")
         return Rewritten(root, definitions, list(self._ignored))
 
     def _give_up(self, key: str, path: str, reason: str = "") -> None:
@@ -83,6 +106,7 @@ class _Rewriter:
         return node[key] if isinstance(node.get(key), kind) else kind()
 
     def _schema(self, node: Any, path: str, role: _Role) -> Any:
+        self._document.spend(1)
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
@@ -96,7 +120,9 @@ class _Rewriter:
             self._give_up(key, path)
         out = {key: value for key, value in node.items() if key in keywords.PLAIN}
         self._format(out, path)
-        required = self._typed(node, "required", list, path) + [role.tag] * (role.tag is not None)
+        required = self._typed(node, "required", list, path)
+        if role.tag is not None:
+            required = [*required, role.tag]
         if "required" in out or required:
             out["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
         combined = _sources(node) > 1
@@ -154,8 +180,9 @@ class _Rewriter:
         for key in ("allOf", "anyOf"):
             if found := branches(key, role):
                 out[key] = found
-        if found := branches("oneOf", _Role(role.part, role.shared, self._tag(node, path) or role.tag)):
-            self._one_ofs.append((found, node["oneOf"], path))
+        tag = self._tag(node, path) or role.tag
+        if found := branches("oneOf", _Role(role.part, role.shared, tag)):
+            self._one_ofs.append(_OneOf(found, node["oneOf"], path, tag))
             if "anyOf" in out:
                 out["allOf"] = [*out.get("allOf", []), {"anyOf": out["anyOf"]}]
             out["anyOf"] = found
@@ -189,7 +216,8 @@ class _Rewriter:
                 for name, child in member["properties"].items()
                 if isinstance(child, dict) and child.keys() & {"const", "enum"}
             ]
-            common = fixed if common is None else [name for name in common if name in fixed]
+            here = set(fixed)
+            common = fixed if common is None else [name for name in common if name in here]
         stated = node["discriminator"].get("propertyName") if isinstance(node.get("discriminator"), dict) else None
         return stated if isinstance(stated, str) else common[0] if common else None
 
@@ -200,6 +228,7 @@ class _Rewriter:
                 alone |= {other: out[other] for other in ("required", "additionalProperties") if other in out}
                 alone |= {"properties": dict.fromkeys(out.get("properties", ()), True)}
                 alone |= {"additionalProperties": alone.get("additionalProperties") is not False}
+            cancellation.check()
             error = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": alone}]}))
             if error and "nsatisfiable" not in error:
                 self._give_up(key, path, keywords.cause(error))
@@ -207,21 +236,23 @@ class _Rewriter:
 
 
 def _children(node: Node) -> list[str]:
+    """The names of the members that a node describes: "[]" stands for its items, and "{}" for its other properties."""
     names = list(node["properties"]) if isinstance(node.get("properties"), dict) else []
-    return (
-        names
-        + ["[]"] * ("items" in node or "prefixItems" in node)
-        + ["{}"] * isinstance(node.get("additionalProperties"), dict)
-    )
+    if "items" in node or "prefixItems" in node:
+        names.append("[]")
+    if isinstance(node.get("additionalProperties"), dict):
+        names.append("{}")
+    return names
 
 
 def _sources(node: Node) -> int:
     """How many schemas describe this value's members at once."""
-    own = bool(
-        _children(node) or node.keys() & {"required", "additionalProperties", "patternProperties", "minProperties"}
-    )
-    parts = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
-    return own + parts + len(node.keys() & {"$ref", "anyOf", "oneOf"})
+    count = len(node.keys() & {"$ref", "anyOf", "oneOf"})
+    if isinstance(node.get("allOf"), list):
+        count += len(node["allOf"])
+    if _children(node) or node.keys() & {"required", "additionalProperties", "patternProperties", "minProperties"}:
+        count += 1
+    return count
 
 
 def _close(out: Node, group: list[Node]) -> None:
@@ -237,6 +268,7 @@ def _close(out: Node, group: list[Node]) -> None:
     names += [
         name for m in group if isinstance(m.get("required"), list) for name in m["required"] if isinstance(name, str)
     ]
-    if all(not isinstance(m.get("minProperties"), int) or m["minProperties"] <= len(set(names)) for m in group):
+    count = len(set(names))
+    if all(not isinstance(m.get("minProperties"), int) or m["minProperties"] <= count for m in group):
         out["properties"] = dict.fromkeys(names, True) | out.get("properties", {})
         out["additionalProperties"] = False

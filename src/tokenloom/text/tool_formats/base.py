@@ -37,6 +37,7 @@ class ToolFormat:
     id_marker: str = ""  # the model may write an id of its own after the name, behind this
     id_field: bool = False  # or after the arguments, as a JSON field
     short_ids: bool = False  # the template insists on ids of nine letters and digits
+    after_free_text: str = ""  # what ends an argument that is written as it is, with no quotes
     syntax: Literal["json", "xml"] = "json"
     read_arguments: Callable[[Reader, Tool, Sink], Parsing[None]] = _read_json
     write_arguments: Callable[[Any], str] = _write_json

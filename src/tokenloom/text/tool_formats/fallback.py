@@ -1,5 +1,6 @@
 """Tools for a template that has none: they are described in the system message, and calls become plain turns."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -40,20 +41,13 @@ def spell_out(
 ) -> list[dict[str, Any]]:
     """The conversation with nothing but system, user and assistant text in it."""
     plain: list[dict[str, Any]] = []
-    after_result = False
     names = {call["id"]: call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
-    for message in messages:
-        if message["role"] == "tool":
-            name = names.get(message.get("tool_call_id")) or message.get("name") or "the function"
-            result = f"Result of {name}: {message['content']}{_AFTER_RESULTS}"
-            earlier = [plain.pop()["content"].removesuffix(_AFTER_RESULTS)] if after_result else []
-            plain.append({"role": "user", "content": "\n".join([*earlier, result])})
-        elif calls := message.get("tool_calls"):
-            written = shape.write([call["function"] for call in calls])
-            plain.append({"role": "assistant", "content": f"{message['content']}\n{written}".lstrip()})
+    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
+        if role == "tool":
+            results = "\n".join(_result(message, names) for message in run)
+            plain.append({"role": "user", "content": results + _AFTER_RESULTS})
         else:
-            plain.append(message)
-        after_result = message["role"] == "tool"
+            plain += [_with_calls_written(message, shape) for message in run]
     if tools:
         example = shape.write([{"name": "function_name", "arguments": {"argument_name": "value"}}])
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -61,3 +55,15 @@ def spell_out(
         own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
     return plain
+
+
+def _result(message: dict[str, Any], names: dict[str | None, str]) -> str:
+    name = names.get(message.get("tool_call_id")) or message.get("name") or "the function"
+    return f"Result of {name}: {message['content']}"
+
+
+def _with_calls_written(message: dict[str, Any], shape: ToolFormat) -> dict[str, Any]:
+    if not message.get("tool_calls"):
+        return message
+    written = shape.write([call["function"] for call in message["tool_calls"]])
+    return {"role": "assistant", "content": f"{message['content']}\n{written}".lstrip()}

@@ -1,5 +1,6 @@
 """Qwen3-Coder and Qwen 3.5: each argument between tags of its own, with strings written as they are."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ BEFORE_KEY, AFTER_KEY, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>\n"
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template prints these values
 _END = "</function>"
 _MOST_HOPS = 8
+_MOST_BRANCHES = 4096
 _SCALARS: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
     "boolean": (bool,),
@@ -35,7 +37,9 @@ class Parameter:
         holder = next(_branches({"$ref": root["$ref"]}, root, _MOST_HOPS)) if "$ref" in root else root
         properties = holder["properties"] if isinstance(holder.get("properties"), dict) else {}
         schema = properties.get(key, holder.get("additionalProperties", True))
-        branches = list(_branches(schema, root, _MOST_HOPS))
+        branches = list(itertools.islice(_branches(schema, root, _MOST_HOPS), _MOST_BRANCHES + 1))
+        if len(branches) > _MOST_BRANCHES:  # a union that refers to itself multiplies with each hop
+            return cls([], {"*"}, set())
         strings = [branch for branch in branches if branch.get("type") == "string"]
         others = [branch for branch in branches if branch.get("type") != "string"]
         unbounded = {str(branch.get("type")) for branch in others if branch.keys() <= _NOTES}
@@ -118,6 +122,7 @@ QWEN3_CODER = ToolFormat(
     after_arguments=_END,
     separator="\n</tool_call>\n<tool_call>\n",
     closing="\n</tool_call>",
+    after_free_text=AFTER_VALUE,
     syntax="xml",
     read_arguments=_read,
     write_arguments=_write,

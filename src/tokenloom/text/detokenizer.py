@@ -20,6 +20,7 @@ class Detokenizer:
         self._tokens: deque[Token] = deque()
 
     def push(self, token: Token, may_stop: bool) -> tuple[str, list[Token]]:
+        """The text that is now safe to send, and the tokens that begin in it. A stop string sets `stop`."""
         known = len(self._text)
         token.offset = self._released + known
         self._tokens.append(token)
@@ -29,7 +30,7 @@ class Detokenizer:
             return self._release(len(self._text))
         if may_stop and (found := self._stops.find(self._text, known)):
             place, self.stop = found
-            return self._release(place + self._keep_stop * len(self.stop))
+            return self._release(place + len(self.stop) if self._keep_stop else place)
         return self._release(self._stops.settled(self._text))
 
     def flush(self) -> tuple[str, list[Token]]:

@@ -30,6 +30,8 @@ _VLLM_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes
 
 
 class EngineSettings(BaseModel):
+    """One model's settings. A field's docstring is its help text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     model: Annotated[str, Also("-m", "-hf", "--hf-repo")] = Field(min_length=1)
@@ -65,7 +67,7 @@ class EngineSettings(BaseModel):
     prefix_cache_tokens: int | None = Field(default=None, ge=0)
     """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
     speculation: bool = True
-    """Draft the next tokens from the prompt and the answer so far. It never changes an answer."""
+    """Draft the next tokens from the prompt and the answer so far. On the native backend it never changes an answer."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
     """A Jinja template, or a file that holds one, in place of the model's."""
     tool_call_parser: Annotated[
@@ -84,6 +86,11 @@ class EngineSettings(BaseModel):
     defaults: Annotated[dict[str, Any], Also("--override-generation-config")] = Field(default_factory=dict)
     """Request fields, as JSON, that hold unless a request sets them."""
 
+    watchdog_seconds: float = Field(default=10.0, gt=0)
+    """An engine that spends this long on one token, or 30 times this in the backend, counts as stalled."""
+
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    """Limit on the tokens in each answer, whatever a request asks for. Default: none."""
     max_choices: int = Field(default=1024, ge=1)
     """Limit on n times the number of prompts."""
     max_messages: int = Field(default=20_000, ge=1)
@@ -96,6 +103,8 @@ class EngineSettings(BaseModel):
     """Limit on the entries of logit_bias."""
     max_logprobs: int = Field(default=100, ge=0)
     """Limit on the alternatives for each token."""
+    max_total_logprobs: int = Field(default=2_000_000, ge=0)
+    """Limit on a request's logprobs: its choices, times their tokens, times one more than the alternatives."""
     max_grammar_size: int = Field(default=2_000_000, ge=1)
     """Limit on the characters in a request's schemas and grammars."""
     max_grammar_seconds: float = Field(default=20.0, gt=0)

@@ -1,9 +1,12 @@
-"""The KV cache's pages: who uses each, and a prefix tree of what they hold."""
+"""Who uses each page of the KV cache, and a prefix tree of what the pages hold."""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
+
+from tokenloom.engine.page_pool import PagePool
+from tokenloom.engine.token_list import TokenList, common_length
 
 _BY_TOKENS = attrgetter("tokens")
 
@@ -22,44 +25,40 @@ class Page:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The pages for a sequence that is about to run."""
+
     pages: list[Page]
-    cached: int  # positions that need no computing, once the copy is made
+    num_cached: int  # positions that need no computing, once the copy is made
     copy: tuple[int, int] | None  # source and target
 
 
-def common_length(first: list[int], second: list[int]) -> int:
-    if first == second:
-        return len(first)
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+class PrefixCache:
+    """Hands out pages, and remembers their tokens in a tree for each scope. Only the engine's thread uses it.
 
+    Pages that nobody uses are *idle*: they stay in the tree until they are needed, or until more than `max_idle` are.
+    """
 
-class PagePool:
-    """Pages that nobody uses stay in the tree until they are needed, or until more than `idle_limit` are idle."""
-
-    def __init__(self, count: int, page_tokens: int, idle_limit: int, reuses: bool = True) -> None:
+    def __init__(self, pool: PagePool, max_idle: int, reuses: bool = True) -> None:
+        self.pool = pool
         self.reuses = reuses
-        self.count = count
-        self.page_tokens = page_tokens
-        self._idle_limit = idle_limit
-        self._untouched = 0  # ids from here up have never been used, so their memory has never been touched
-        self._free: list[int] = []
+        self._max_idle = max_idle
         self._idle: dict[Page, None] = {}  # longest idle first; a page always comes before its parent
         self._roots: dict[Hashable, Page] = {}
 
     @property
-    def available(self) -> int:
-        return self.count - self._untouched + len(self._free) + len(self._idle)
+    def num_available(self) -> int:
+        return self.pool.num_free + len(self._idle)
 
-    def needed(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+    @property
+    def num_used(self) -> int:
+        return self.pool.num_taken - len(self._idle)
 
-    def allocate(self, scope: Hashable, tokens: list[int], reusable: int) -> Allocation | None:
+    def allocate(self, scope: Hashable, tokens: TokenList, reusable: int) -> Allocation | None:
         """Pages for all the tokens, reusing up to `reusable` cached positions. None if there is no room."""
-        pages, partial, extra = self._match(scope, tokens[:reusable])
-        cached = len(pages) * self.page_tokens + extra
-        if self.needed(len(tokens)) - sum(page.users > 0 for page in pages) > self.available:
+        pages, partial, extra = self._match(scope, tokens, reusable)
+        num_cached = len(pages) * self.pool.page_tokens + extra
+        in_use_anyway = sum(1 for page in pages if page.users)
+        if self.pool.needed(len(tokens)) - in_use_anyway > self.num_available:
             return None
         for page in pages:
             self._use(page)
@@ -69,21 +68,24 @@ class PagePool:
             copy = None if target.id == partial.id else (partial.id, target.id)
             pages.append(target)
         self.grow(pages, len(tokens))
-        return Allocation(pages, cached, copy)
+        return Allocation(pages, num_cached, copy)
 
     def grow(self, pages: list[Page], tokens: int) -> bool:
         """Adds pages until they have room for so many tokens, or none are left."""
-        while len(pages) * self.page_tokens < tokens:
-            if not self.available:
+        while len(pages) * self.pool.page_tokens < tokens:
+            if not self.num_available:
                 return False
-            pages.append(self._allocate())
+            pages.append(self._new_page())
         return True
 
-    def commit(self, scope: Hashable, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
+    def commit(self, scope: Hashable, pages: list[Page], tokens: TokenList, start: int, stop: int) -> None:
         """Records that positions [start, stop) now hold their tokens. A full page gives way to an equal one."""
-        size = self.page_tokens
-        for index in range(start // size, self.needed(stop) if self.reuses else 0):
-            page, held = pages[index], tokens[index * size : min(stop, (index + 1) * size)]
+        if not self.reuses:
+            return
+        size = self.pool.page_tokens
+        for index in range(start // size, self.pool.needed(stop)):
+            page = pages[index]
+            held = tokens.slice(index * size, min(stop, (index + 1) * size))
             if page.tokens == held:
                 continue
             self._detach(page)
@@ -91,13 +93,15 @@ class PagePool:
             twin, shared = self._nearest(parent, held)
             if twin is not None and shared == size:
                 self._use(twin)
-                self._free.append(page.id)
+                self.pool.put(page.id)
                 pages[index] = twin
             else:
-                page.tokens, page.parent = held, parent
+                page.tokens = held
+                page.parent = parent
                 insort(parent.children, page, key=_BY_TOKENS)
 
     def release(self, pages: list[Page]) -> None:
+        """Gives up a sequence's pages, and empties the list."""
         for page in reversed(pages):
             page.users -= 1
             if page.users == 0:
@@ -105,20 +109,25 @@ class PagePool:
                 if page.parent is None or self._is_redundant(page, page.parent):
                     self._evict(page)
         pages.clear()
-        while len(self._idle) > self._idle_limit:
+        self.evict_idle(self._max_idle)
+
+    def evict_idle(self, keep: int) -> None:
+        """Forgets the pages that have been idle for longest, until so many are left."""
+        while len(self._idle) > keep:
             self._evict(next(iter(self._idle)))
 
     def _root(self, scope: Hashable) -> Page:
         return self._roots.setdefault(scope, Page(-1, scope=scope))
 
-    def _match(self, scope: Hashable, tokens: list[int]) -> tuple[list[Page], Page | None, int]:
-        """The full pages that begin these tokens, then a page that holds some of the rest, and how many."""
+    def _match(self, scope: Hashable, tokens: TokenList, length: int) -> tuple[list[Page], Page | None, int]:
+        """Of the first `length` tokens: their full pages, a page that holds some of the rest, and how many."""
+        size = self.pool.page_tokens
         pages: list[Page] = []
         parent = self._roots.get(scope)
         while parent is not None:
-            start = len(pages) * self.page_tokens
-            parent, shared = self._nearest(parent, tokens[start : start + self.page_tokens])
-            if parent is not None and shared < self.page_tokens:
+            start = len(pages) * size
+            parent, shared = self._nearest(parent, tokens.slice(start, min(start + size, length)))
+            if parent is not None and shared < size:
                 return pages, parent, shared
             if parent is not None:
                 pages.append(parent)
@@ -145,15 +154,12 @@ class PagePool:
         if source.users == 0 and count == len(source.tokens):
             self._evict(source)
         # Should this evict the source, it gets the same id with its contents intact.
-        return self._allocate()
+        return self._new_page()
 
-    def _allocate(self) -> Page:
-        if not self._free and self._untouched < self.count:
-            self._free.append(self._untouched)
-            self._untouched += 1
-        if not self._free:
+    def _new_page(self) -> Page:
+        if not self.pool.num_free:
             self._evict(next(iter(self._idle)))
-        return Page(self._free.pop(), users=1)
+        return Page(self.pool.take(), users=1)
 
     def _use(self, page: Page) -> None:
         self._idle.pop(page, None)
@@ -163,7 +169,7 @@ class PagePool:
         assert not page.children, "a page outlives its children"
         del self._idle[page]
         self._detach(page)
-        self._free.append(page.id)
+        self.pool.put(page.id)
 
     def _detach(self, page: Page) -> None:
         parent = page.parent

@@ -1,0 +1,63 @@
+"""The routes about the server itself: its models, its health and its metrics."""
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import Response
+
+from tokenloom.api.bodies import Json, json_response
+from tokenloom.api.service import Call, Service
+from tokenloom.api.wire import Endpoint, WireProtocol
+from tokenloom.serving.registry import ModelState
+
+
+def _card(service: Service, name: str) -> Json:
+    card = {"id": name, "object": "model", "created": service.started, "owned_by": "tokenloom"}
+    if name in service.retrieval.names:
+        return card | {"state": ModelState.READY}
+    card["state"] = service.registry.state(name)
+    if (model := service.registry.peek(name)) is not None:
+        card["max_model_len"] = model.context
+    return card
+
+
+async def _models(call: Call) -> Json:
+    service = call.service
+    names = service.registry.names + service.retrieval.names
+    return {"object": "list", "data": [_card(service, name) for name in names]}
+
+
+async def _one_model(call: Call) -> Json:
+    service = call.service
+    name = call.http.path_params["name"]
+    return _card(service, name if name in service.retrieval.names else service.resolve(name))
+
+
+async def _health(call: Call) -> Response:
+    health = call.service.registry.health()
+    return json_response({"status": health}, 200 if health == "ok" else 503)
+
+
+async def _metrics(call: Call) -> Response:
+    return Response(call.service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+PROTOCOL = WireProtocol(
+    name="The server",
+    endpoints=(
+        Endpoint(method="GET", paths=("/v1/models",), summary="The models and their states", handler=_models),
+        Endpoint(method="GET", paths=("/v1/models/{name:path}",), summary="One model", handler=_one_model),
+        Endpoint(
+            method="GET",
+            paths=("/health", "/v1/health"),
+            summary="Whether the server can serve",
+            handler=_health,
+            is_public=True,
+        ),
+        Endpoint(
+            method="GET",
+            paths=("/metrics",),
+            summary="Metrics for Prometheus",
+            handler=_metrics,
+            content_type="text/plain",
+        ),
+    ),
+)

@@ -1,0 +1,107 @@
+"""The memory that a process's models may take between them."""
+
+import threading
+from collections.abc import Callable
+
+from tokenloom.backends import machine
+from tokenloom.errors import SetupError
+
+_RESERVE = 256 << 20  # for activations, the tokenizer and requests
+_SHARE_FOR_CACHES = 0.8  # of what the weights leave
+
+
+class MemoryLedger:
+    """Weights are paid for as a model loads. What is left is one budget, on which all KV caches draw as they grow.
+
+    Any thread may use it. Hold `lock` from reading an account's allowance until its `cache_bytes` is up to date.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.process_limit: int | None = None  # set where several processes divide a machine between them
+        self.cache_budget = 0
+        self.accounts: list[MemoryAccount] = []
+
+    def fits(self, weight_bytes: int) -> bool:
+        return weight_bytes + _RESERVE <= self._free()
+
+    def check_fits_alone(self, name: str, weight_bytes: int) -> None:
+        """Raises if these weights would not fit even with every model unloaded."""
+        with self.lock:
+            held = sum(account.fixed_bytes + account.cache_bytes for account in self.accounts)
+            _check(name, weight_bytes, self._free() + held)
+
+    def open(self, name: str, weight_bytes: int) -> "MemoryAccount":
+        """Sets memory aside for weights that are about to be read. It raises if they do not fit."""
+        with self.lock:
+            _check(name, weight_bytes, self._free())
+            account = MemoryAccount(self, weight_bytes)
+            self.accounts.append(account)
+            self.cache_budget = self._left_for_caches()
+            return account
+
+    def close(self, account: "MemoryAccount") -> None:
+        """Call it once the model's memory has been freed."""
+        with self.lock:
+            self.accounts.remove(account)
+            self.cache_budget = max(self.cache_budget, self._left_for_caches())
+
+    def _free(self) -> int:
+        with self.lock:
+            free = machine.free_memory()
+            if self.process_limit is not None:
+                free = min(free, self.process_limit - machine.own_memory())
+            return free - sum(account.fixed_bytes for account in self.accounts if account.is_loading)
+
+    def _left_for_caches(self) -> int:
+        in_caches = sum(account.cache_bytes for account in self.accounts)
+        return int((self._free() + in_caches - _RESERVE) * _SHARE_FOR_CACHES)
+
+
+class MemoryAccount:
+    """One model's entry. Its engine writes `cache_bytes`, and gives up what it can spare while `is_wanted`."""
+
+    def __init__(self, ledger: MemoryLedger, weight_bytes: int) -> None:
+        self.ledger = ledger
+        self.fixed_bytes = weight_bytes
+        self.cache_bytes = 0
+        self.is_loading = True  # the system does not yet count its weights as taken
+        self.wake_engine: Callable[[], object] = lambda: None
+        self._is_short = False
+
+    def finish_loading(self, reserved_bytes: int) -> None:
+        """`reserved_bytes` is a cache that has taken all of its memory at the start."""
+        with self.ledger.lock:
+            self.is_loading = False
+            self.fixed_bytes += reserved_bytes
+            self.ledger.cache_budget -= reserved_bytes
+
+    @property
+    def allowance(self) -> int:
+        """The most that this model's cache may hold now."""
+        return self.ledger.cache_budget - sum(other.cache_bytes for other in self._others())
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another model is short of memory."""
+        return any(other._is_short for other in self._others())
+
+    def report_shortage(self, is_short: bool) -> None:
+        self._is_short = is_short
+        if is_short:
+            for other in self._others():
+                if other.cache_bytes and not other._is_short:  # one that is short looks again soon by itself
+                    other.wake_engine()
+
+    def close(self) -> None:
+        self.ledger.close(self)
+
+    def _others(self) -> list["MemoryAccount"]:
+        with self.ledger.lock:
+            return [account for account in self.ledger.accounts if account is not self]
+
+
+def _check(name: str, weight_bytes: int, free: int) -> None:
+    needed = weight_bytes + _RESERVE
+    if needed > free:
+        raise SetupError(f"{name} needs {needed / 1e9:.1f} GB of memory, and {max(free, 0) / 1e9:.1f} GB is free")

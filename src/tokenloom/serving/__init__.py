@@ -1,0 +1,1 @@
+"""From settings to a loaded model, and from a caller's input to a request for its engine."""

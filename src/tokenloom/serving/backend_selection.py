@@ -1,0 +1,136 @@
+"""Picks a model's backend, and says why. torch and llama_cpp take seconds to import, so only the chosen one is."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from tokenloom.backends.extras import require_extra
+from tokenloom.backends.machine import may_have_gpu
+from tokenloom.backends.native import NativeBackend
+from tokenloom.backends.packing import packed_bytes
+from tokenloom.backends.protocol import Backend, Capacity
+from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.models.architectures import build_graph
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.graph import Graph
+from tokenloom.models.lora import LoraAdapter, with_lora
+from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
+from tokenloom.serving.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[float], None]  # it takes the share that is done
+
+_USED_BY = {"quantization": "native", "device": "torch", "n_gpu_layers": "llamacpp", "tensor_split": "llamacpp"}
+
+
+@dataclass(frozen=True)
+class BackendPlan:
+    """A backend that has been chosen and checked, and whose weights have yet to be read."""
+
+    reason: str
+    weight_bytes: int  # of the machine's memory
+    open: Callable[[Capacity, Progress], Backend]
+
+
+def plan_backend(checkpoint: Checkpoint, loras: Sequence[LoraAdapter], settings: EngineSettings) -> BackendPlan:
+    kind, reason = (settings.backend, "as asked") if settings.backend != "auto" else _choose(checkpoint, settings)
+    if idle := [name for name, user in _USED_BY.items() if user != kind and name in settings.model_fields_set]:
+        log.info("These flags have no effect on this backend: %s", " ".join(f"--{n.replace('_', '-')}" for n in idle))
+    if kind == "native":
+        return _plan_native(checkpoint, loras, settings, reason)
+    if checkpoint.is_gguf != (kind == "llamacpp"):
+        raise SetupError(f"the {kind} backend runs {'GGUF files' if kind == 'llamacpp' else 'safetensors'} only")
+    if loras:
+        raise SetupError(f"--lora works only on the native backend, and the {kind} one was chosen: {reason}")
+    require_extra(kind, f"{reason}; the {kind} backend" if settings.backend == "auto" else f"the {kind} backend")
+    plan = _plan_torch if kind == "torch" else _plan_llamacpp
+    return plan(checkpoint, settings, reason)
+
+
+def _plan_native(
+    checkpoint: Checkpoint, loras: Sequence[LoraAdapter], settings: EngineSettings, reason: str
+) -> BackendPlan:
+    graph = _native_graph(checkpoint)
+    for lora_id, lora in enumerate(loras, 1):
+        graph = with_lora(graph, lora, lora_id)
+    quantization = settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
+
+    def open_native(capacity: Capacity, progress: Progress) -> Backend:
+        return NativeBackend(
+            checkpoint.name, graph, capacity, quantization, settings.threads, settings.kernels, progress
+        )
+
+    return BackendPlan(reason, packed_bytes(graph, quantization), open_native)
+
+
+def _plan_torch(checkpoint: Checkpoint, settings: EngineSettings, reason: str) -> BackendPlan:
+    from tokenloom.backends.torch import TorchBackend, weight_bytes
+
+    def open_torch(capacity: Capacity, progress: Progress) -> Backend:
+        return _unchanged(checkpoint, TorchBackend(checkpoint, capacity, settings.device, settings.threads))
+
+    return BackendPlan(reason, weight_bytes(checkpoint, settings.device), open_torch)
+
+
+def _plan_llamacpp(checkpoint: Checkpoint, settings: EngineSettings, reason: str) -> BackendPlan:
+    from tokenloom.backends.llamacpp import LlamaCppBackend, has_gpu
+
+    layers = -1 if settings.n_gpu_layers is None else settings.n_gpu_layers
+
+    def open_llamacpp(capacity: Capacity, progress: Progress) -> Backend:
+        backend = LlamaCppBackend(checkpoint, capacity, settings.threads, layers, settings.tensor_split)
+        return _unchanged(checkpoint, backend)
+
+    on_gpu = has_gpu() and layers != 0
+    return BackendPlan(reason, 0 if on_gpu else sum(file.size for file in checkpoint.files), open_llamacpp)
+
+
+def _unchanged(checkpoint: Checkpoint, backend: Backend) -> Backend:
+    """These libraries open the files again by name, so they may have read others than the ones that we checked."""
+    for file in checkpoint.files:
+        file.check_path()
+    return backend
+
+
+def _native_graph(checkpoint: Checkpoint) -> Graph:
+    graph = build_graph(checkpoint)
+    if checkpoint.foreign_tokenizer:
+        raise UnsupportedError(
+            f"{checkpoint.name}: the native backend lacks its tokenizer, {checkpoint.foreign_tokenizer}"
+        )
+    return graph
+
+
+def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]:
+    other = "llamacpp" if checkpoint.is_gguf else "torch"
+    try:
+        _native_graph(checkpoint)
+    except UnsupportedError as error:
+        return other, str(error)
+    if settings.device not in (None, "cpu") and other == "torch":
+        return other, f"--device is {settings.device}"
+    wants_native = settings.lora or settings.quantization or settings.device == "cpu" or settings.n_gpu_layers == 0
+    torch_refuses = other == "torch" and rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES
+    if not wants_native and not torch_refuses and _has_gpu(other):
+        return other, "there is a GPU"
+    return "native", "the fastest on a CPU"
+
+
+def _has_gpu(extra: str) -> bool:
+    """Importing these libraries takes seconds, so it is done only where a GPU's driver shows."""
+    if not may_have_gpu() or find_spec("llama_cpp" if extra == "llamacpp" else "transformers") is None:
+        return False
+    try:
+        require_extra(extra, "a GPU")
+    except SetupError as error:
+        log.warning("%s", error)
+        return False
+    if extra == "torch":
+        from tokenloom.backends.torch import best_device
+
+        return best_device() != "cpu"
+    from tokenloom.backends.llamacpp import has_gpu
+
+    return has_gpu()

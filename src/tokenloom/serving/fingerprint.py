@@ -1,0 +1,57 @@
+"""`system_fingerprint`: a name for all that decides an answer's bits, apart from the request."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tokenloom import _kernels
+from tokenloom.backends.native import choose_instruction_set
+from tokenloom.decoding.processors import ProcessorKind
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.lora import LoraAdapter
+from tokenloom.serving.settings import EngineSettings
+from tokenloom.text.chat_format import ChatFormat
+
+_LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "tokenizers")
+# Threads, batch and cache sizes and speculation are left out, since they change no bit on the native backend.
+_SETTINGS = {"max_model_len", "max_output_tokens", "tool_call_parser", "reasoning_parser", "defaults"}
+
+
+def system_fingerprint(
+    checkpoint: Checkpoint,
+    loras: Sequence[LoraAdapter],
+    chat_format: ChatFormat | None,
+    processors: Mapping[str, ProcessorKind],
+    settings: EngineSettings,
+    numerics: str,
+) -> str:
+    """It goes by the contents of files, never their names or dates, so equal servers have equal fingerprints."""
+    facts: dict[str, Any] = {
+        "software": _software(),
+        "backend": numerics,
+        "sampler": choose_instruction_set(settings.kernels),
+        "weights": [file.digest() for file in checkpoint.files],
+        "config": [checkpoint.config, checkpoint.generation],
+        "tokenizer": [checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens],
+        "templates": chat_format and [chat_format.template.source, chat_format.tool_template.source],
+        "loras": [[lora.name, lora.config, lora.file.digest()] for lora in loras],
+        "processors": {name: kind.source_code() for name, kind in processors.items()},
+        "settings": settings.model_dump(include=_SETTINGS),
+    }
+    # LLM's defaults may hold Python objects, such as a processor.
+    return "fp_" + hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:16]
+
+
+@cache
+def _software() -> list[Any]:
+    """Our own code by its contents, since every commit is a release; and what it runs on, by version."""
+    code = hashlib.sha256(Path(_kernels.__file__).read_bytes())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(source.read_bytes())
+    system = [platform.system(), platform.machine(), platform.libc_ver(), platform.python_version()]  # for libm
+    return [code.hexdigest(), system, [metadata.version(name) for name in _LIBRARIES]]

@@ -1,0 +1,10 @@
+import time
+
+
+def eventually(condition, seconds=30):
+    """Waits for what another thread or process is about to do. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result

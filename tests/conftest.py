@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 from support import models
 from support.gguf_files import write_gguf
 from support.server import ROOT, serving
+from support.tiny import write_model
 from tokenloom.models.locate import locate
 
 settings.register_profile(
@@ -15,6 +16,9 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--soak-seconds", type=float, default=8, help="how long the soak test runs")
     parser.addoption("--gguf", help="have the API tests serve the model as a GGUF file of this type, such as Q8_0")
+    parser.addoption(
+        "--real-model", default=models.SMALL, help="the model whose logits are compared with transformers'"
+    )
     parser.addoption("--serve", default="", help="more flags for the server that the API tests use")
 
 
@@ -22,7 +26,9 @@ def pytest_addoption(parser):
 def server(request, tmp_path_factory):
     """The real server, on the real model."""
     processors = [f"{name}={ROOT}/examples/processors.py:{name}" for name in ("no_repeat", "WindDown")]
-    processors += [f"{name}={ROOT}/tests/support/processors.py:{name}" for name in ("misbehave", "Counter")]
+    processors += [
+        f"{name}={ROOT}/tests/support/processors.py:{name}" for name in ("misbehave", "Counter", "ExitsWhenMade")
+    ]
     flags = [flag for spec in processors for flag in ("--logits-processor", spec)]
     model = models.SMALL
     if kind := request.config.getoption("--gguf"):
@@ -44,3 +50,14 @@ def thinker():
 @pytest.fixture(scope="session")
 def tokenizer():
     return models.tokenizer_of(models.SMALL)
+
+
+@pytest.fixture(scope="session")
+def instant(tmp_path_factory):
+    """The folder of a model that loads and answers in an instant."""
+    return write_model(tmp_path_factory.mktemp("instant"))
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"

@@ -76,6 +76,17 @@ def test_a_prefix_can_be_shared_copied_and_written_over(backend):
     assert agree(backend, got[:10], expected[270:]) and agree(backend, got[10:], first[280:285])
 
 
+def test_a_discarded_page_can_be_used_again_and_its_neighbours_are_kept(backend):
+    expected = models.logits_of(backend, FIRST)
+    count = len(pages_from(backend, 0))
+    kept, discarded = range(1, 2 * count, 2), range(0, 2 * count, 2)
+    backend.forward([Span(FIRST[:290], 0, list(kept), 0)])
+    for page in discarded:
+        backend.discard_page(page)
+    got = backend.forward([Span(FIRST[290:], 290, list(kept), 10), Span(FIRST, 0, list(discarded), 10)]).logits(0, 20)
+    assert agree(backend, got[:10], expected[290:]) and agree(backend, got[10:], expected[290:])
+
+
 def test_allowed_tokens_get_their_true_logits(backend):
     expected, allowed = models.logits_of(backend, FIRST[:5])[-1], np.zeros(10, np.uint32)
     allowed[[2, 9]] = 1
@@ -107,7 +118,12 @@ def test_torch_matches_transformers_own_attention(config, tmp_path):
 
 @pytest.mark.parametrize(
     "config",
-    [{"kind": "mamba"}, {"kind": "bloom"}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}],
+    [
+        {"kind": "mamba"},
+        {"kind": "bloom"},
+        {"kind": "gemma3_text", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    ],
     ids=str,
 )
 def test_torch_refuses_what_a_flat_batch_would_get_wrong(config, tmp_path):

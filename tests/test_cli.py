@@ -30,6 +30,12 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     assert (engine.model, engine.max_model_len, engine.threads, server.port, server.api_key) == ("m", 99, 2, 3, ["k"])
 
 
+def test_the_port_variable_that_kubernetes_sets_is_passed_over(monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_PORT", "tcp://10.0.0.11:8000")
+    _, server, idle = read("m")
+    assert (server.port, idle) == (8000, ["TOKENLOOM_PORT"])
+
+
 def test_a_llama_server_command_line_works():
     engine, _, idle = read(
         *[

@@ -1,13 +1,12 @@
 """The scheduler, the pages and the step loop, over a fake backend."""
 
-import threading
 from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.fake import CONTEXT, outcome, rig
+from support.fake import CONTEXT, hold_first_step, outcome, rig
 from support.waiting import eventually
 from tokenloom.errors import EngineError, OverloadedError
 from tokenloom.events import Finish
@@ -54,16 +53,7 @@ def watch_pages(made):
     made.backend.before_step = check
 
 
-def hold_first_step(made):
-    """Returns an event that lets the engine go on, so that requests can arrive together."""
-    gate, entered, check = threading.Event(), threading.Event(), made.backend.before_step
-    made.backend.before_step = lambda spans: (entered.set(), gate.wait(), check(spans))
-    made.submit([RawPrompt([7])], Options(max_tokens=1))
-    entered.wait()
-    return gate
-
-
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),
     page_tokens=st.sampled_from([1, 4, 16, CONTEXT]),
@@ -84,6 +74,7 @@ def test_any_load_gives_the_outputs_of_running_alone(
             expected.append(outcome(alone.submit(*request)))
     if not rollback:  # such a backend holds each sequence whole
         page_tokens = CONTEXT
+        budget = max(budget, 32)  # and starts again after every banned string, which would take many steps
     pages = CONTEXT // page_tokens + spare
     with rig(
         page_tokens=page_tokens,

@@ -74,6 +74,17 @@ def test_tiny_models_match_transformers_on_every_instruction_set(case, tmp_path)
         assert close(models.logits_of(models.native(tmp_path, instruction_set=name), TOKENS, 77), expected, case)
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_long_sequence_matches_transformers_on_any_threads(window, tmp_path):
+    """Five segments of attention, of which the window skips up to three."""
+    tokens = np.random.default_rng(1).integers(0, 300, 1200).tolist()
+    reference = models.save_tiny(tmp_path, "mistral", sliding_window=window, max_position_embeddings=2048)
+    one, many = (
+        models.logits_of(models.native(tmp_path, threads=n), tokens, chunk) for n, chunk in ((1, 1200), (17, 333))
+    )
+    assert close(one, models.reference_logits(reference, tokens)) and np.array_equal(one, many)
+
+
 def close(got, expected, kind=""):
     # Further on, two experts tie to within the cache's precision, and either choice is right.
     rows = 160 if "moe" in kind else None
@@ -102,9 +113,12 @@ def prose(tokenizer):
     return tokens, models.reference_logits(models.reference(models.SMALL), tokens)
 
 
-def test_unquantized_logits_match_transformers(prose):
-    got = models.logits_of(models.native(models.SMALL), prose[0])
-    assert np.abs(got - prose[1]).max() < 0.1 and models.mean_kl(prose[1], got) < 1e-5
+def test_a_real_models_unquantized_logits_match_transformers(request):
+    name = request.config.getoption("--real-model")
+    tokens = models.tokenizer_of(name).encode(models.PROSE)[:300]
+    expected = models.reference_logits(models.reference(name), tokens)
+    got = models.logits_of(models.native(name), tokens)
+    assert np.abs(got - expected).max() < 0.1 and models.mean_kl(expected, got) < 1e-5
 
 
 @pytest.mark.parametrize(("quantization", "bound"), [("q8_0", 0.006), ("q4_0", 0.25)])

@@ -86,5 +86,5 @@ def test_soak(request):
             == 0
             < min(preemptions, compared)
         )
-        assert seconds < 60 or late < early * 1.05
+        assert late < early * 1.05
         assert "status=5" not in client.log.read_text() and "Traceback" not in client.log.read_text()

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import models
@@ -13,8 +13,10 @@ from tokenloom.errors import RequestError
 from tokenloom.events import Token
 from tokenloom.models.locate import locate
 from tokenloom.options import Options, Tool
+from tokenloom.text.chat_format import detect_chat_format
 from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.text.hf_tokenizer import HfTokenizer
+from tokenloom.text.shield import Author
 from tokenloom.text.string_matcher import StringMatcher
 from tokenloom.text.template import Template, TemplateRefusal
 from tokenloom.text.tokenizer_file import TokenizerFile
@@ -174,3 +176,45 @@ def test_chunks_are_whole_characters_up_to_the_stop(text, cuts, stop):
     else:
         out += detokenizer.flush()[0]
     assert out == text.partition(stop)[0]
+
+
+def with_added_tokens(*added, size=None, markers=()):
+    base = tokenizers.Tokenizer.from_str(models.checkpoint(models.SMALL).tokenizer_json)
+    base.add_special_tokens(list(added))
+    return HfTokenizer(TokenizerFile(base.to_str()), size or base.get_vocab_size(), markers)
+
+
+def test_a_marker_that_is_a_special_token_acts_only_in_the_message_that_is_continued():
+    source = "{# [THINK] #}{% for m in messages %}{{ m.content }}|{% endfor %}"
+    markers = detect_chat_format({"default": Template(source)}, {}).markers
+    tokenizer = with_added_tokens("[THINK]", "[/THINK]", markers=markers)
+    think = tokenizer.id_of("[THINK]")
+    messages = [{"role": role, "content": "[THINK]Hm<|im_end|>"} for role in ("system", "user", "assistant")]
+    rendered = models.chat_with(source, tokenizer).render(messages, Options(continue_final_message=True))
+    tokens = tokenizer.encode_shielded(rendered.text)
+    assert tokens.count(think) == 1 and tokenizer.decode(tokens[tokens.index(think) :]) == "[THINK]Hm<|im_end|>"
+    assert rendered.thinking.opened and tokenizer.id_of("<|im_end|>") not in tokens
+    assert think not in tokenizer.vocabulary.control and tokenizer.encode_fragment("[THINK]") == [think]
+
+
+@pytest.mark.parametrize("size", [49152, 300])
+def test_text_is_never_spelled_with_a_token_past_the_embedding_table(size):
+    tokenizer = with_added_tokens("<image_soft_token>", size=size)
+    text = "a picture: <image_soft_token>"
+    for tokens in (tokenizer.encode_fragment(text), tokenizer.encode_bytes(text.encode())):
+        assert max(tokens) < size and tokenizer.decode(tokens) == text
+    assert tokenizer.id_of("<image_soft_token>") is None
+
+
+@given(st.lists(st.sampled_from(["<|im_end|>", " word", "1234567", "🦊", " " * 70, "\n"]), min_size=1, max_size=4))
+@settings(max_examples=15)
+def test_counting_in_parts_never_refuses_a_text_that_fits(tokenizer, parts):
+    text = ("".join(parts) * 40_000)[:40_000]
+    exact = len(tokenizer.encode(text))
+    assert exact - 200 <= tokenizer.count_at_least(text, 10**9) <= exact
+
+
+def test_a_token_is_shielded_wherever_it_lies_in_a_long_text(tokenizer):
+    for start in range(2**14 - 11, 2**14 + 1):
+        text = tokenizer.shield.apply("a" * start + "<|im_end|>\r\n", Author.USER, 10**6)
+        assert text.count(tokenizer.shield.mark) == 1 and text.endswith("|im_end|>\r\n")

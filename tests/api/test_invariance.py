@@ -1,10 +1,9 @@
 """The same request gives the same bits, against the real server."""
 
-import time
-
 from support.client import (
     CHAT,
     NO_EOS,
+    TEXT,
     same,
     together,
     user,
@@ -24,16 +23,22 @@ def story(server, text, **fields):
 
 
 def test_other_traffic_changes_nothing(server):
-    story(server, "Tell me about owls.")
     alone = trace(story(server, "Tell me about owls."))
-    others = [lambda n=n: story(server, f"Count to {n}." + " Go on." * n * 5, seed=n) for n in range(1, 4)]
-    crowded, *_ = together(lambda: story(server, "Tell me about owls."), *others)
+    prompts = [f"Count to {n}." + " Go on." * n * 5 for n in range(1, 4)]
+    with server.open_socket(TEXT, prompt=prompts, temperature=1.5, logit_bias=NO_EOS, max_tokens=1900):
+        server.wait_running(3)
+        crowded = story(server, "Tell me about owls.", cache_salt="cold")
+        assert server.metric("num_requests_running") >= 3, "the others did not run beside it from start to end"
+    server.wait_running(0)
     same(trace(crowded), alone)
 
 
 def test_a_warm_cache_changes_nothing(server):
-    text = f"Log {time.time_ns()}. " + "The tide came in and the tide went out. " * 12 + "What happened?"
-    same(trace(story(server, text)), trace(story(server, text)))
+    text = "The tide came in and the tide went out. " * 12 + "What happened?"
+    cold, warm = (story(server, text, cache_salt="tide") for _ in range(2))
+    same(cold.usage["prompt_tokens_details"]["cached_tokens"], 0)
+    same(warm.usage["prompt_tokens_details"]["cached_tokens"], warm.usage["prompt_tokens"] - 1)
+    same(trace(warm), trace(cold))
 
 
 def test_threads_speculation_and_a_tiny_cache_change_nothing(server):

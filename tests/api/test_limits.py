@@ -71,9 +71,12 @@ def test_broken_utf8_is_survived(server):
 
 def test_hanging_up_stops_the_work(server):
     for stream in (False, True):
+        cancelled, generated = server.metric("request_cancellations"), server.metric("generation_tokens")
         with server.open_socket(TEXT, temperature=1.5, logit_bias=NO_EOS, max_tokens=2000, stream=stream):
             server.wait_running(1)
         server.wait_running(0)
+        assert server.metric("request_cancellations") == cancelled + 1
+        assert server.metric("generation_tokens") < generated + 1000
 
 
 def test_a_second_request_does_not_wait_for_the_first(server):

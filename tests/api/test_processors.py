@@ -3,6 +3,7 @@
 import pytest
 
 from support.client import CAT, CHAT, DOG, EOS, FLAG, GREEN, TEXT, force, json_format, together, valid
+from support.processors import RAISED
 from tokenloom.decoding.processor_loading import load_processors
 from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.errors import SetupError
@@ -53,7 +54,8 @@ def test_a_wrong_name_or_argument_is_a_400(server, processors):
 
 
 @pytest.mark.parametrize(
-    ("how", "cause"), [("raise", "on purpose"), ("nan", "NaN"), ("short", "shape"), ("nothing", "-inf")]
+    ("how", "cause"),
+    [*((how, "on purpose") for how in RAISED), ("nan", "NaN"), ("short", "shape"), ("nothing", "-inf")],
 )
 def test_a_failure_ends_only_its_own_request(server, how, cause):
     fields = {"logits_processors": using("misbehave", how=how)}
@@ -64,6 +66,12 @@ def test_a_failure_ends_only_its_own_request(server, how, cause):
     )
     assert whole.status_code == 500 and cause in whole.json()["error"]["message"]
     assert cause in streamed[-1]["error"]["message"] and other.text == " cat" * 6
+
+
+def test_one_that_exits_as_it_is_made_fails_only_its_request(server):
+    response = server.post(CHAT, logits_processors=using("ExitsWhenMade"))
+    assert response.status_code == 500 and "SystemExit" in response.json()["error"]["message"]
+    server.alive()
 
 
 class NotCallable:

@@ -98,6 +98,9 @@ def test_a_body_that_is_no_request_is_a_400(server, content):
     [
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "messages[0].content[0].type"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"logit_bias": {"word " * 1000: 1}}, "logit_bias"),
+        ({"guided_json": "[" * 600 + "]" * 600}, "guided_json"),
         ({"messages": ["hello"]}, "messages[0]"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"regex": "a", "guided_choice": ["a"]}, "guided_choice"),
@@ -112,6 +115,13 @@ def test_a_body_that_is_no_request_is_a_400(server, content):
 )
 def test_a_refusal_names_its_field(server, fields, param):
     assert server.refused(CHAT, **fields)["param"] == param
+
+
+@pytest.mark.parametrize("depth", [600, 5000])
+def test_deeply_nested_arguments_of_a_past_call_are_kept_as_text(server, depth):
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a":' + "[" * depth + "]" * depth + "}"}}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}]
+    assert "[" * depth in server.http.post("/apply-template", json={"messages": messages}).json()["prompt"]
 
 
 def test_ignored_fields_are_escaped_and_bounded(server):

@@ -48,3 +48,16 @@ def test_nothing_is_cut_or_misread_in_silence(client):
         {"input": "word " * 999, "truncate": True},
     ]
     assert [client.http.post("/v1/embeddings", json=body).status_code for body in bodies] == [400, 400, 400, 200]
+
+
+def test_truncate_prompt_tokens_is_a_number_of_tokens(client):
+    def embed(text, **fields):
+        return client.http.post("/v1/embeddings", json={"input": text, **fields}).json()
+
+    cut = embed("one two three four five six", truncate_prompt_tokens=5)  # two of them are special tokens
+    assert cut["usage"]["prompt_tokens"] == 5 and cut["data"] == embed("one two three")["data"]
+    assert embed("one two three four five six")["usage"]["prompt_tokens"] == 8
+    pair = {"query": "one", "documents": ["two " * 50], "truncate_prompt_tokens": 8}
+    short = {"query": "one", "documents": ["two " * 4]}
+    cut, whole = (client.http.post("/v1/rerank", json=body).json() for body in (pair, short))
+    assert cut["results"][0]["relevance_score"] == whole["results"][0]["relevance_score"]

@@ -1,6 +1,7 @@
 """An engine over a backend whose logits depend on all that its cache holds, so a paging mistake changes the output."""
 
 import contextlib
+import threading
 
 import numpy as np
 import tokenizers
@@ -14,6 +15,7 @@ from tokenloom.engine.scheduler import Scheduler
 from tokenloom.events import Finish, Prompt
 from tokenloom.options import Options
 from tokenloom.serving.input_processor import InputProcessor
+from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.settings import EngineSettings
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.tokenizer_file import TokenizerFile
@@ -164,3 +166,12 @@ def outcome(stream):
         else:
             choice["text"] += event.text
     return choices
+
+
+def hold_first_step(made):
+    """Returns an event that lets the engine go on, so that requests can arrive together."""
+    gate, entered, check = threading.Event(), threading.Event(), made.backend.before_step
+    made.backend.before_step = lambda spans: (entered.set(), gate.wait(), check(spans))
+    made.submit([RawPrompt([7])], Options(max_tokens=1))
+    entered.wait()
+    return gate

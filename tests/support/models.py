@@ -39,7 +39,7 @@ def checkpoint(model):
 
 
 def native(model, quantization="none", **settings):
-    return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(1024), quantization, **settings)
+    return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(2048), quantization, **settings)
 
 
 def tokenizer_of(model, markers=()):

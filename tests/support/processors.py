@@ -1,9 +1,21 @@
+import asyncio
+import os
+import sys
+import time
+
 import numpy as np
+
+RAISED = {
+    "raise": ZeroDivisionError,
+    "exit": SystemExit,
+    "cancel": asyncio.CancelledError,
+    "interrupt": KeyboardInterrupt,
+}
 
 
 def misbehave(tokens, logits, how):
-    if how == "raise":
-        raise ZeroDivisionError("on purpose")
+    if how in RAISED:
+        raise RAISED[how]("on purpose")
     return {"nan": np.full_like(logits, np.nan), "short": logits[:5], "nothing": np.full_like(logits, -np.inf)}[how]
 
 
@@ -22,3 +34,17 @@ class Counter:
 def even(tokens, logits):
     """A cat, just ahead of a dog."""
     logits[[2644, 2767]] = [101, 100]
+
+
+class ExitsWhenMade:
+    def __init__(self):
+        sys.exit(3)
+
+    def __call__(self, tokens, logits):
+        pass
+
+
+def hangs(tokens, logits, until: str):
+    """Until a file of this name exists."""
+    while not os.path.exists(until):
+        time.sleep(0.01)

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 
@@ -8,3 +9,11 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+async def soon(condition, seconds=30):
+    """The same, while an event loop goes on."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        await asyncio.sleep(0.01)

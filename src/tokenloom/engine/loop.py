@@ -212,6 +212,7 @@ class Engine:
             return False
         step = Step(self._backend, self._watchdog, self.stats)
         step.run(plan, self._choices)
+        self._watchdog.expect_python()
         self._cost_model.record(sum(plan.num_scheduled_tokens.values()), step.backend_seconds)
 
         parts: dict[Request, list[ChoiceStep]] = {}

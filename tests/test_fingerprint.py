@@ -1,0 +1,88 @@
+"""`system_fingerprint` changes whenever the bits may, and not otherwise."""
+
+import json
+import shutil
+
+import pytest
+
+from support import protocols
+from support.client import CHAT, TEXT
+from support.protocols import LLAMA, MESSAGES, RESPONSES
+from support.tiny import write_model
+from tokenloom import _kernels
+from tokenloom.options import Options
+from tokenloom.serving import fingerprint
+from tokenloom.serving.inputs import RawPrompt
+from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.settings import EngineSettings
+
+
+def fingerprint_of(folder, **settings):
+    model = ModelLoader(EngineSettings(model=str(folder), **settings)).load()
+    model.close()
+    return model.fingerprint
+
+
+@pytest.fixture(scope="module")
+def usual(instant):
+    return fingerprint_of(instant)
+
+
+def test_what_changes_no_bit_leaves_it(instant, usual, tmp_path):
+    copy = shutil.copytree(instant, tmp_path / "elsewhere", copy_function=shutil.copyfile)
+    settings = {"threads": 3, "speculation": False, "max_num_seqs": 2, "kv_cache_tokens": 64, "served_model_name": "x"}
+    assert fingerprint_of(copy, **settings) == usual
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernels": "portable"},
+        {"quantization": "q4_0"},
+        {"chat_template": "{{ messages }}"},
+        {"defaults": {"top_k": 3}},
+    ],
+    ids=str,
+)
+def test_a_setting_that_may_changes_it(instant, usual, settings):
+    assert fingerprint_of(instant, **settings) != usual
+
+
+def test_one_weight_or_a_config_changes_it(usual, tmp_path):
+    weights, config = write_model(tmp_path) / "model.safetensors", tmp_path / "config.json"
+    data = bytearray(weights.read_bytes())
+    data[len(data) // 2 // 4 * 4] ^= 1
+    weights.write_bytes(data)
+    other_weight = fingerprint_of(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 500}))
+    assert len({usual, other_weight, fingerprint_of(tmp_path)}) == 3
+
+
+def test_other_code_changes_it(tmp_path, monkeypatch):
+    (tmp_path / "serving").mkdir()
+    monkeypatch.setattr(fingerprint, "__file__", str(tmp_path / "serving/fingerprint.py"))
+    seen = []
+    for code in ("a = 1", "a = 2"):
+        (tmp_path / "sampler.py").write_text(code)
+        seen.append(fingerprint._software.__wrapped__())
+    assert seen[0] != seen[1]
+
+
+def test_the_chosen_kernels_are_the_samplers_too(instant):
+    """Instruction sets round the sum of the exponentials differently."""
+    for name in _kernels.instruction_sets():
+        model = ModelLoader(EngineSettings(model=str(instant), kernels=name)).load()
+        (choice,) = model.prepare([RawPrompt("Hi")], Options()).request.open_choices()
+        model.close()
+        assert choice.params.kernels is _kernels.LogitKernels.on(name)
+
+
+def test_every_route_reports_it(server):
+    expected = server.http.get("/props").json()["system_fingerprint"]
+    for route in (CHAT, TEXT):
+        for stream in (False, True):
+            assert {chunk["system_fingerprint"] for chunk in server.chunks(route, max_tokens=2, stream=stream)} == {
+                expected
+            }
+    for route in (MESSAGES, RESPONSES, LLAMA):
+        assert protocols.post(server, route, max_tokens=1).headers["x-system-fingerprint"] == expected

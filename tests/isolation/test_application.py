@@ -119,6 +119,22 @@ async def test_the_event_loop_writes_only_a_little_at_a_time(app, path, stream, 
     assert exchange.status == 200 and 0 < worst < 2500 and max(map(len, exchange.pieces)) <= 1 << 16
 
 
+async def test_an_unstreamed_answer_takes_memory_for_its_text_and_not_for_each_token(instant):
+    body = {"prompt": "a", "guided_choice": [" cat" * 500], "max_tokens": 600, "n": 40}
+    with App({"a": instant}, max_num_seqs=2) as app:
+        await app.ask(TEXT, body | {"n": 1})
+        with tracing_memory():
+            answer = await app.ask(TEXT, body)
+            assert tracemalloc.get_traced_memory()[1] < 2_500_000
+    assert [choice["text"] for choice in answer.json()["choices"]] == [" cat" * 500] * 40
+
+
+async def test_an_echo_is_not_multiplied_without_limit(instant):
+    with App({"a": instant}) as app:
+        answer = await app.ask(TEXT, {"prompt": "-" * 70_000, "echo": True, "n": 1024, "max_tokens": 1})
+        assert answer.json()["error"]["param"] == "echo"
+
+
 async def test_a_stalled_reader_holds_little_and_its_backlog_is_dropped(app):
     body = {"messages": user("Hi"), "stream": True, "ignore_eos": True, "logprobs": True, "top_logprobs": 100}
     stats = app.registry.peek("a").engine.stats

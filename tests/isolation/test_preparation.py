@@ -1,5 +1,7 @@
 """The work of preparing a request: it is linear, it has a budget, and it owes nothing to other requests."""
 
+import contextlib
+import json
 import random
 import threading
 
@@ -26,6 +28,8 @@ from tokenloom.text.parser import ReplyLayout
 
 HELLO = {"role": "user", "content": "Hello"}
 STRING = {"type": "string"}
+WIDE = {"properties": {f"p{n}": STRING for n in range(20_000)}}
+LONG = "k" * 50_000
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +51,10 @@ def test_reading_is_linear_in_the_calls_of_one_turn():
 
 @pytest.mark.parametrize(
     "branch",
-    [lambda n: record(kind={"const": f"v{n}"}, text=STRING), lambda n: {"const": n, "title": f"Number {n}"}],
+    [
+        lambda n: record(version={"const": "2.0"}, kind={"const": f"v{n}"}, text=STRING),
+        lambda n: {"const": n, "title": f"Number {n}"},
+    ],
     ids=["by a tag", "by value"],
 )
 def test_a_discriminated_one_of_is_linear(branch):
@@ -77,16 +84,40 @@ def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(key, mo
 @pytest.mark.parametrize(
     "slow",
     [
-        OutputFormat("json", {"properties": {f"p{n}": STRING for n in range(20_000)}}),
+        OutputFormat("json", WIDE),
         OutputFormat("grammar", "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1} | "b"\n' for n in range(9000))),
+        OutputFormat("grammar", "start: <|im_start|> | <[5000]> | j\nj: %json " + json.dumps(WIDE)),
     ],
-    ids=["in llguidance", "in its converter"],
+    ids=["in llguidance", "in its converter", "with named tokens"],
 )
 def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow):
     threads, children = set(threading.enumerate()), set(psutil.Process().children())
     with pytest.raises(RequestError, match="seconds to compile"):
         GrammarCompiler(tokenizer, seconds=1).compile(slow, ReplyLayout())
     assert set(threading.enumerate()) <= threads and set(psutil.Process().children()) <= children
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/a", "$defs": {"a": STRING}, LONG: [{}] * 4000},
+        {"properties": {LONG: {"properties": {f"p{n}": {"format": "x"} for n in range(2000)}}}},
+        {
+            "$defs": {"big": {"const": LONG * 2}},
+            "anyOf": [
+                {"oneOf": [{"$ref": "#/$defs/big"}], "discriminator": {"propertyName": f"t{n}"}} for n in range(999)
+            ],
+        },
+    ],
+    ids=["in paths", "in ignored keywords", "in definitions"],
+)
+def test_a_long_text_is_not_multiplied(schema):
+    def translate():
+        with contextlib.suppress(RequestError):
+            rewritten = rewrite(schema, False, "schema")
+            rewritten.standalone(rewritten.root)
+
+    assert peak_bytes(translate) < 30_000_000
 
 
 def test_a_large_grammar_that_is_quick_still_works(compiler, tokenizer):

@@ -118,6 +118,16 @@ def test_a_client_that_stops_sending_is_dropped(impatient, sent, answer):
         assert connection.makefile("rb").read()[:12] == answer
 
 
+def test_a_blank_line_after_a_request_does_not_keep_a_connection(impatient):
+    with socket.create_connection(("127.0.0.1", impatient.port), timeout=30) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        answer = b""
+        while not answer.endswith(b"}"):
+            answer += connection.recv(1000)
+        connection.sendall(b"\r\n")
+        assert connection.recv(1) == b""
+
+
 def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(impatient):
     fields = {"messages": user("Hi"), "max_tokens": ..., "ignore_eos": True, "logprobs": True, "top_logprobs": 100}
     with impatient.open_socket(TEXT, max_tokens=29_000, ignore_eos=True) as waiting:

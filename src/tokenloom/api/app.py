@@ -102,7 +102,7 @@ class _EndpointApp:
         if isinstance(answer, Response):
             await answer(call.http.scope, call.http.receive, send)
         elif endpoint.method == "POST":  # its answer may be as large as its body
-            await send_json(send, await call.in_thread(dump, answer), call.headers)
+            await send_json(send, await call.in_writer_thread(dump, answer), call.headers)
         else:
             await send_json(send, dump(answer), call.headers)
 

@@ -27,11 +27,12 @@ def raise_file_limit() -> int:
 def impatient_protocol(seconds: float, max_silent: int) -> type[asyncio.Protocol]:
     """A class for uvicorn's `http` setting, which closes a connection that has stalled for so many seconds.
 
-    uvicorn times only the wait between requests. This adds to the callbacks that asyncio and httptools define.
+    uvicorn times only the wait between requests. This adds to its protocol's callbacks, and replaces none of them.
     """
 
     class ImpatientProtocol(HttpToolsProtocol):
         _write_timer: asyncio.TimerHandle | None = None
+        _num_unanswered = 0
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -43,13 +44,19 @@ def impatient_protocol(seconds: float, max_silent: int) -> type[asyncio.Protocol
             self._stop_write_timer()
             super().connection_lost(exc)
 
-        def on_message_begin(self) -> None:
-            self._expect_headers()
-            super().on_message_begin()
+        def data_received(self, data: bytes) -> None:
+            if not self._num_unanswered:  # any data stops uvicorn's own timer, even a blank line
+                self._expect_headers()
+            super().data_received(data)
 
         def on_headers_complete(self) -> None:
+            self._num_unanswered += 1
             self._stop_expecting_headers()
             super().on_headers_complete()
+
+        def on_response_complete(self) -> None:
+            self._num_unanswered -= 1
+            super().on_response_complete()
 
         def pause_writing(self) -> None:
             self._write_timer = asyncio.get_running_loop().call_later(seconds, self._abort)

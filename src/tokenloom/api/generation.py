@@ -9,6 +9,7 @@ from typing import TypeVar
 from starlette.types import Send
 
 from tokenloom.api.bodies import Json, dump, send_bytes, send_head, send_json
+from tokenloom.api.coalescing import Coalescer
 from tokenloom.api.errors import classify
 from tokenloom.api.metrics import RequestMetrics
 from tokenloom.api.service import Call
@@ -76,6 +77,7 @@ class _AnswerWriter:
         self._adapter = adapter
         self._send = send
         self._metrics = metrics
+        self._coalescer = Coalescer()
         self._total_weight = 0
         self._chunk_numbers = itertools.count()
         self._writing = asyncio.Lock()  # a large chunk is sent in pieces, and no keep-alive may come between them
@@ -116,14 +118,18 @@ class _AnswerWriter:
         return await self._do(size, partial(self._chunks_for, events))
 
     def _chunks_for(self, events: list[Event]) -> bytes:
-        chunks = [chunk for event in events for chunk in self._adapter.take(event)]
-        return self._frame(chunks) if self._adapter.streams else b""
+        if self._adapter.streams:
+            return self._frame(chunk for event in events for chunk in self._adapter.take(event))
+        for event in events:
+            for joined in self._coalescer.push(event):
+                self._adapter.take(joined)
+        return b""
 
     def _frame(self, chunks: Iterable[Json]) -> bytes:
         return b"".join(self._protocol.framing.frame(chunk, next(self._chunk_numbers)) for chunk in chunks)
 
     async def _do(self, size: int, work: Callable[[], T]) -> T:
-        return await self._call.in_thread(work) if size > _HEAVY else work()
+        return await self._call.in_writer_thread(work) if size > _HEAVY else work()
 
     async def _write(self, data: bytes) -> None:
         if data:

@@ -39,7 +39,7 @@ async def _embeddings(call: Call) -> Json:
     return {
         "object": "list",
         "model": encoder.name,
-        "data": await call.in_thread(_embedding_items, vectors, dimensions, form),
+        "data": await call.in_writer_thread(_embedding_items, vectors, dimensions, form),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 

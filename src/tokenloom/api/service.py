@@ -27,6 +27,7 @@ T = TypeVar("T")
 _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would take
 _LARGE_BODY = 1 << 20
 _THREADS = 64  # enough that slow requests do not keep a quick one waiting for a thread
+_THREADS_FOR_WRITING = 8
 _THREADS_FOR_LARGE_BODIES = 4  # each may need many times its size in memory
 
 
@@ -41,6 +42,7 @@ class Service:
         self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds, id_tag)
         self.retrieval = RetrievalModels(settings.embedding_model, settings.rerank_model)
         self.workers = ThreadPoolExecutor(_THREADS, "tokenloom-worker")
+        self.writers = ThreadPoolExecutor(_THREADS_FOR_WRITING, "tokenloom-writer")
         self.large_body_workers = ThreadPoolExecutor(_THREADS_FOR_LARGE_BODIES, "tokenloom-large-body")
 
     def resolve(self, name: Any) -> str:
@@ -80,8 +82,11 @@ class Call:
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """For all that may take long. Once the call has ended, `cancellation.check` stops the function."""
-        context = contextvars.copy_context()
-        return await asyncio.get_running_loop().run_in_executor(self._workers, context.run, _run, function, arguments)
+        return await _run_in(self._workers, function, arguments)
+
+    async def in_writer_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """The same for writing an answer, which must not wait behind other requests' preparation."""
+        return await _run_in(self.service.writers, function, arguments)
 
     def check_unread(self, body: Body) -> list[str]:
         """The fields that nobody has read. Under --strict they are an error."""
@@ -93,6 +98,11 @@ class Call:
 
     def report_ignored(self, names: Iterable[str]) -> None:
         self.headers |= ignored_header(names)
+
+
+async def _run_in(pool: ThreadPoolExecutor, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    context = contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(pool, context.run, _run, function, arguments)
 
 
 def _run(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -4,9 +4,11 @@ import threading
 from collections.abc import Callable
 
 from tokenloom.backends import machine
+from tokenloom.backends.protocol import Traits
 from tokenloom.errors import SetupError
 
 _RESERVE = 256 << 20  # for activations, the tokenizer and requests
+_ORDINARY_REQUEST = 4096  # tokens
 _SHARE_FOR_CACHES = 0.8  # of what the weights leave
 
 
@@ -23,7 +25,10 @@ class MemoryLedger:
         self.accounts: list[MemoryAccount] = []
 
     def fits(self, weight_bytes: int) -> bool:
-        return weight_bytes + _RESERVE <= self._free()
+        """Whether these weights would leave each loaded model enough cache for an ordinary request."""
+        with self.lock:
+            owed = sum(max(account.least_cache_bytes - account.cache_bytes, 0) for account in self.accounts)
+            return weight_bytes + _RESERVE + owed / _SHARE_FOR_CACHES <= self._free()
 
     def check_fits_alone(self, name: str, weight_bytes: int) -> None:
         """Raises if these weights would not fit even with every model unloaded."""
@@ -41,10 +46,11 @@ class MemoryLedger:
             return account
 
     def close(self, account: "MemoryAccount") -> None:
-        """Call it once the model's memory has been freed."""
+        """Call it as the model's memory is freed. After a failed load, the error may hold that a moment longer."""
         with self.lock:
             self.accounts.remove(account)
-            self.cache_budget = max(self.cache_budget, self._left_for_caches())
+            refunded = self.cache_budget + int(account.fixed_bytes * _SHARE_FOR_CACHES)
+            self.cache_budget = max(refunded, self._left_for_caches())
 
     def _free(self) -> int:
         with self.lock:
@@ -65,16 +71,17 @@ class MemoryAccount:
         self.ledger = ledger
         self.fixed_bytes = weight_bytes
         self.cache_bytes = 0
+        self.least_cache_bytes = 0
         self.is_loading = True  # the system does not yet count its weights as taken
         self.wake_engine: Callable[[], object] = lambda: None
         self._is_short = False
 
-    def finish_loading(self, reserved_bytes: int) -> None:
-        """`reserved_bytes` is a cache that has taken all of its memory at the start."""
+    def finish_loading(self, traits: Traits) -> None:
         with self.ledger.lock:
             self.is_loading = False
-            self.fixed_bytes += reserved_bytes
-            self.ledger.cache_budget -= reserved_bytes
+            self.least_cache_bytes = traits.page_bytes * min(traits.context, _ORDINARY_REQUEST) // traits.page_tokens
+            self.fixed_bytes += traits.reserved_bytes
+            self.ledger.cache_budget -= traits.reserved_bytes
 
     @property
     def allowance(self) -> int:

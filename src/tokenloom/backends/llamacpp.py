@@ -188,7 +188,7 @@ def _cache_size(model: Any, capacity: Capacity, token_bytes: int) -> tuple[int, 
     trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
     context = min(capacity.context or _USUAL_CONTEXT, trained)
     wanted = capacity.cache_tokens or context * min(capacity.sequences, _MOST_SEQUENCES)
-    tokens = capacity.fitting(wanted, token_bytes)
+    tokens = capacity.fitting(wanted, token_bytes, reserved=True)
     return min(context, tokens), max(min(tokens // context, llama.llama_max_parallel_sequences()), 1)
 
 

@@ -39,18 +39,23 @@ class Capacity:
     sequences: int = 32
     cache_tokens: int | None = None
     cache_bytes: int | None = None  # of the machine's own memory
+    num_models: int = 1  # that draw on those bytes, this one included
 
     def pages(self, context: int, page_tokens: int) -> int:
         """The pages that are wanted, whether or not they fit."""
         return -(-(self.cache_tokens or context * max(self.sequences, 8)) // page_tokens)
 
-    def fitting(self, pages: int, page_bytes: int) -> int:
-        """How many of these pages fit. It raises if not even one does."""
+    def fitting(self, pages: int, page_bytes: int, reserved: bool = False) -> int:
+        """How many of these pages fit. It raises if not even one does.
+
+        A cache that is `reserved` at the start can never lend its memory to another model, so it gets only its share.
+        """
         if self.cache_bytes is None:
             return pages
-        if self.cache_bytes < page_bytes:
+        room = self.cache_bytes // self.num_models if reserved else self.cache_bytes
+        if room < page_bytes:
             raise SetupError("the model's weights leave no memory for its KV cache")
-        return min(pages, self.cache_bytes // page_bytes)
+        return min(pages, room // page_bytes)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class TorchBackend:
         elif self._device.type == "cuda":
             pages = max(min(wanted, int(torch.cuda.mem_get_info(self._device)[0] * 0.7) // page_bytes), 1)
         else:  # MPS shares the machine's memory but takes its part at once, so it gets only a third
-            pages = capacity.fitting(wanted, 3 * page_bytes)
+            pages = capacity.fitting(wanted, 3 * page_bytes, reserved=True)
             reserved_bytes = pages * page_bytes
         self._cache = PagedCache(pages)
         description = f"torch backend, {str(self._model.dtype).removeprefix('torch.')} on {self._device}"

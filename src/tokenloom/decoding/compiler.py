@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,7 @@ from tokenloom.text.tokenizer import Tokenizer
 
 _KEPT_SOURCES = 64
 _KEPT_CHARACTERS = 1 << 24
+_CHARACTERS_FOR_A_REQUEST = 1 << 18  # in all of its choices' grammars: some tenths of a second to compile
 _POLL_SECONDS = 0.05
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -40,7 +41,7 @@ class _Source:
 
     @property
     def size(self) -> int:
-        return sum(len(text) for text, _ in self.alternatives)
+        return sum(len(text) for text, _ in self.alternatives) + sum(map(len, self.ignored))
 
 
 class _Tokens:
@@ -75,6 +76,13 @@ class GrammarCompiler:
 
     def compile(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
         """A new grammar at its start, with its first mask computed, and the keywords that it does not enforce."""
+        (grammar,), ignored = self.compile_several(output, layout, 1)
+        return grammar, ignored
+
+    def compile_several(
+        self, output: OutputFormat | None, layout: ReplyLayout, wanted: int
+    ) -> tuple[list[Grammar], list[str]]:
+        """The same, with a lexer each for so many choices; or for fewer, at least one, if the grammar is large."""
         description = repr((output, layout))
         param = output.param if output else "tools"
         if len(description) > self._most_characters:
@@ -82,24 +90,30 @@ class GrammarCompiler:
         key = hashlib.sha256(description.encode()).digest()
         try:
             with cancellation.time_limit(self._seconds):
-                return with_stack_for(len(description), lambda: self._compile(key, output, layout))
+                return with_stack_for(len(description), lambda: self._compile(key, output, layout, wanted))
         except cancellation.OutOfTime:
             raise RequestError(f"{param} took longer than {self._seconds} seconds to compile", param) from None
 
-    def _compile(self, key: bytes, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
+    def _compile(
+        self, key: bytes, output: OutputFormat | None, layout: ReplyLayout, wanted: int
+    ) -> tuple[list[Grammar], list[str]]:
+        grammars = []
         with self._turn_at(key):
             source = self._sources.get(key)
             if source is None:
                 try:
                     source = self._translate(output, layout, probe=False)
-                    grammar = self._build(source)
+                    grammars.append(self._build(source))
                 except RequestError:  # again, to name the keyword at fault or to go without it
                     source = self._translate(output, layout, probe=True)
-                    grammar = self._build(source)
-                self._keep(key, source)
-                return grammar, list(source.ignored)
-        self._keep(key, source)
-        return self._build(source), list(source.ignored)
+                    grammars.append(self._build(source))
+            self._keep(key, source)
+        if not grammars:
+            grammars.append(self._build(source))
+        with suppress(cancellation.OutOfTime):  # the choices can share those that there are
+            while len(grammars) < min(wanted, _CHARACTERS_FOR_A_REQUEST // source.size):
+                grammars.append(self._build(source))
+        return grammars, list(source.ignored)
 
     @contextmanager
     def _turn_at(self, key: bytes) -> Iterator[None]:
@@ -144,7 +158,7 @@ class GrammarCompiler:
         alternatives = []
         for body, param in bodies:
             text = json.dumps({"grammars": _after(layout.thinking, body) + inputs})
-            if not isolation.survives_compiling(text, self._seconds):
+            if not isolation.survives_compiling(text, self._tokenizer, self._seconds):
                 raise RequestError(f"{param} is too intricate to compile", param, "grammar_error")
             alternatives.append((text, param))
         return _Source(tuple(alternatives), tuple(ignored))

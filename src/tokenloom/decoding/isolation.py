@@ -4,6 +4,7 @@ Its own limits do not bound its time. Converting GBNF is quadratic in the rules,
 properties takes half a minute to compile.
 """
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,6 +14,7 @@ from llguidance import grammar_from
 
 from tokenloom import cancellation
 from tokenloom.decoding.stack import stack_bytes_for
+from tokenloom.text.tokenizer import Tokenizer
 
 # Up to these sizes, in characters, the work takes a fraction of a second: about what starting a process would.
 _SMALL_TO_CONVERT = 8_000
@@ -30,11 +32,16 @@ def convert_grammar(text: str, seconds: float) -> str:
     return output
 
 
-def survives_compiling(source: str, seconds: float) -> bool:
+def survives_compiling(source: str, tokenizer: Tokenizer, seconds: float) -> bool:
     """Tries a large grammar out. Once this has returned True, compiling it here is known to end, and in time."""
-    if len(source) <= _SMALL_TO_COMPILE:
+    if len(source) <= _SMALL_TO_COMPILE or not tokenizer.end_tokens:  # without one it is refused anyway
         return True
-    status, _ = _run("compile", source, seconds)
+    # A grammar may name tokens, so the trial has all the special ones. Of the others it needs only the single bytes.
+    vocabulary = tokenizer.vocabulary
+    special = sorted({*vocabulary.control, *tokenizer.end_tokens})
+    tokens = {token: vocabulary.data[token].hex() for token in (*special, *vocabulary.single_bytes.values())}
+    sketch = {"size": vocabulary.size, "tokens": tokens, "special": special, "end": tokenizer.end_tokens[0]}
+    status, _ = _run("compile", f"{json.dumps(sketch)}\n{source}", seconds)
     return status == 0
 
 

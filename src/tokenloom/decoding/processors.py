@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from tokenloom.decoding.logits import Ids, Logits
+from tokenloom.decoding.snapshots import copy_of
 from tokenloom.errors import EngineError, RequestError, SetupError
 from tokenloom.options import ProcessorCall
 
@@ -114,14 +115,14 @@ class Processors:
     def snapshot(self) -> "Processors | None":
         """A copy that goes on apart from this one, or None if an instance cannot be copied."""
         context = self._context
-        shared = {id(part): part for part in (context, context.encode, context.decode)}  # they lead to the tokenizer
+        shared = (context, context.encode, context.decode)  # they lead to the tokenizer
         twin = copy.copy(self)
         try:
             twin._instances = [
-                copy.deepcopy(instance, shared) if kind.is_class else instance
+                copy_of(instance, shared) if kind.is_class else instance
                 for kind, instance in zip(self._kinds, self._instances, strict=True)
             ]
-        except BaseException:  # it holds a lock or a file, say; copying runs its code, which may raise anything
+        except BaseException:  # it holds a lock or a closure, say; copying runs its code, which may raise anything
             return None
         return twin
 

@@ -11,6 +11,9 @@ from tokenloom.engine.prompt_scorer import PromptScorer
 from tokenloom.engine.scheduler import ScheduledSequence
 from tokenloom.engine.stream import EventStream
 
+# Text that a grammar forces from the start needs no step, so the step's budget does not bound the work on it.
+_FORCED_TOKENS_AT_ONCE = 1024
+
 
 class RequestStatus(enum.Enum):
     """Only `Engine._set_status` changes it, and only as `NEXT_STATUSES` allows."""
@@ -78,7 +81,8 @@ class Request:
         del self._scorer
 
     def _make_choices(self) -> None:
-        while self.can_open_more:
+        num_forced = sum(len(choice.generator.tokens) for choice in self._unstarted)
+        while self.can_open_more and num_forced < _FORCED_TOKENS_AT_ONCE:
             cancellation.check()
             prompt_index, sibling = divmod(self._num_made, self._n)
             prompt = self._prompts[prompt_index]
@@ -86,3 +90,4 @@ class Request:
                 self._scorer = PromptScorer(prompt)
             self._unstarted.append(Choice(prompt, self._scorer, self._num_made, self._arrived))
             self._num_made += 1
+            num_forced += len(self._unstarted[-1].generator.tokens)

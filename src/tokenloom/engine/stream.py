@@ -6,17 +6,19 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from tokenloom.events import Event
+from tokenloom.events import Event, Prompt
 
 # In the units of `weight`, each of which takes a few microseconds to write and some hundred bytes to hold.
 _MOST_UNREAD = 32_768  # past this, the request is paused until its reader has caught up
 _BATCH = 1024
 _WEIGHT_OF_AN_EVENT = 8
+_CHARACTERS_FOR_A_UNIT = 256
 
 
 def weight(event: Event) -> int:
-    """A measure of an event's size: its logprobs, and a little for itself."""
-    return _WEIGHT_OF_AN_EVENT + sum(1 + len(token.top) for token in event.tokens)
+    """A measure of an event's size: its logprobs, any echoed prompt, and a little for itself."""
+    echoed = len(event.text) // _CHARACTERS_FOR_A_UNIT if isinstance(event, Prompt) else 0
+    return _WEIGHT_OF_AN_EVENT + echoed + sum(1 + len(token.top) for token in event.tokens)
 
 
 class EventStream:

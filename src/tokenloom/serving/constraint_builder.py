@@ -1,6 +1,5 @@
 """From a request's schema, tools and thinking to what constrains its answers."""
 
-import time
 from dataclasses import dataclass, replace
 
 from tokenloom.decoding.closing import Closer, literals_in
@@ -14,8 +13,6 @@ from tokenloom.text.chat import Chat
 from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.reasoning import Thinking
 from tokenloom.text.tokenizer import Tokenizer
-
-_SECONDS_FOR_MORE_LEXERS = 1.0  # past this, the choices of a request share those that it has
 
 
 @dataclass(frozen=True)
@@ -48,11 +45,8 @@ class ConstraintBuilder:
         if output is None and layout.tool_format is None:
             return BuiltConstraints(layout, (constraints,))
 
-        started = time.monotonic()
-        grammar, unenforced = self._compiler.compile(output, layout)
-        grammars = [grammar]
-        while len(grammars) < num_choices and time.monotonic() < started + _SECONDS_FOR_MORE_LEXERS:
-            grammars.append(self._compiler.compile(output, layout)[0])
+        grammars, unenforced = self._compiler.compile_several(output, layout, num_choices)
+        grammar = grammars[0]
         if prompt.begun and layout == ReplyLayout():
             begun = self._tokenizer.encode_bytes(prompt.begun.encode())
             if grammar.count_valid(begun) == len(begun):  # it is the start of a valid answer, so go on from there

@@ -83,6 +83,7 @@ class InputProcessor:
         counts = Counter(keys)
         params: dict[Hashable, GenerationParams] = {}
         prompts = []
+        num_echoed = 0
         for item, each, cap, key in zip(inputs, built, caps, keys, strict=True):
             cancellation.check()
             if key not in params:
@@ -91,6 +92,8 @@ class InputProcessor:
                 params[key] = self._params(options, constraints, owner, lora_id)
                 ignored += constraints.ignored
             text = self.prompts.text_of(item, each.tokens) if options.echo else ""
+            num_echoed += len(text) * options.n
+            validation.check_echo(num_echoed)
             offsets = None if options.prompt_alternatives is None else self.prompts.offsets_of(item, each.tokens)
             prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets))
         request = Request(prompts, self._settings.max_num_seqs)

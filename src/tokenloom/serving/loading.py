@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -65,21 +66,27 @@ class ModelLoader:
         current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes)
 
     def load(self, progress: Progress = lambda share: None) -> Model:
-        account = current_runtime().memory.open(self._checkpoint.name, self.weight_bytes)
-        try:
-            return self._load(account, progress)
-        except BaseException:
-            account.close()
-            raise
+        settings = self._settings
+        ledger = current_runtime().memory
+        with ExitStack() as unless_loaded:
+            account = unless_loaded.enter_context(closing(ledger.open(self._checkpoint.name, self.weight_bytes)))
+            capacity = Capacity(
+                context=settings.max_model_len,
+                sequences=settings.max_num_seqs,
+                cache_tokens=settings.kv_cache_tokens,
+                cache_bytes=ledger.cache_budget,
+                num_models=len(ledger.accounts),
+            )
+            backend = unless_loaded.enter_context(closing(self._backend_plan.open(capacity, progress)))
+            account.finish_loading(backend.traits)
+            model = self._assemble(backend, account)
+            unless_loaded.pop_all()  # the engine closes them now
+        return model
 
-    def _load(self, account: MemoryAccount, progress: Progress) -> Model:
+    def _assemble(self, backend: Backend, account: MemoryAccount) -> Model:
         settings = self._settings
         checkpoint = self._checkpoint
-        cache_bytes = account.ledger.cache_budget
-        capacity = Capacity(settings.max_model_len, settings.max_num_seqs, settings.kv_cache_tokens, cache_bytes)
-        backend = self._backend_plan.open(capacity, progress)
         traits = backend.traits
-        account.finish_loading(traits.reserved_bytes)
         tokenizer = self._tokenizer(traits.vocab_size)
         chat = Chat(self._chat_format, tokenizer) if self._chat_format else None
         inputs = InputProcessor(tokenizer, chat, traits, settings, self._processors, Options(**self._defaults))
@@ -102,7 +109,7 @@ class ModelLoader:
             defaults=self._defaults,
             fingerprint=fingerprint,
             input_processor=inputs,
-            engine=start_engine(backend, settings, account),  # last, since from here on it closes the account
+            engine=start_engine(backend, settings, account),
         )
 
     def _tokenizer(self, vocab_size: int) -> Tokenizer:

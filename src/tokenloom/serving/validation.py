@@ -17,6 +17,7 @@ _CHAT_ONLY = [
     "add_generation_prompt",
     "continue_final_message",
 ]
+_MOST_ECHOED = 1 << 26
 _USUAL_ANSWER = 1024  # tokens that an answer with no cap has to have logprobs for
 
 
@@ -75,6 +76,12 @@ def answer_caps(options: Options, prompt_lengths: Sequence[int], context: int, s
         spare_for_each = (settings.max_total_logprobs - total) // (for_a_token * len(caps))
         return [min(cap, tokens + spare_for_each) for cap, tokens in zip(caps, promised, strict=True)]
     return caps
+
+
+def check_echo(characters: int) -> None:
+    """An echoed prompt is repeated in each of its choices, at no cost in steps."""
+    if characters > _MOST_ECHOED:
+        raise RequestError(f"echo would repeat more than {_MOST_ECHOED} characters of prompts", "echo")
 
 
 def unusable_options(options: Options, defaults: Options, chat: Chat | None) -> list[str]:

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from tokenloom.events import Token
 from tokenloom.text.string_matcher import StringMatcher
 
+_MOST_LINKED_MATCHES = 8
+
 
 class BanGate:
-    """It holds no more than one banned string's length, so the work for a token does not grow with the answer.
+    """A token that is drawn in place of a retracted one may complete a match that began before it.
 
-    A token that was drawn in place of a retracted one may complete a match that began in text that has already been
-    let through. The end of that text is remembered, and the held part of such a match is retracted.
+    So the text before a possible match is held too, if it could begin another, and so on: but only a few times over,
+    or the work for a token would grow with the answer. Of a match that began in text which has been let through, only
+    the held part can be retracted.
     """
 
     def __init__(self, banned: StringMatcher[bytes]) -> None:
@@ -41,11 +44,21 @@ class BanGate:
                 if can_retract(self.num_released + index, self._held[index]):
                     self._retract(index)
                     return self.num_released + index
-        return self._release(bisect_right(self._ends, self._banned.settled(self._held_bytes)))
+        return self._release(self._count_safe())
 
     def flush(self) -> list[Token]:
         """All that is held, at the end of an answer."""
         return self._release(len(self._held))
+
+    def _count_safe(self) -> int:
+        count = len(self._held)
+        for _ in range(_MOST_LINKED_MATCHES):
+            text = self._released_tail + self._held_bytes[: self._bytes_before(count)]
+            settled = self._banned.settled(text)
+            if settled == len(text) or count == 0:
+                break
+            count = bisect_right(self._ends, settled - len(self._released_tail))
+        return count
 
     def _bytes_before(self, index: int) -> int:
         return self._ends[index - 1] if index else 0

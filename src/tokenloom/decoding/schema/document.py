@@ -10,6 +10,7 @@ from tokenloom import cancellation
 
 Node = dict[str, Any]
 
+_CHARACTERS_IN_A_STEP = 64
 _INDEX = re.compile("0|[1-9][0-9]{0,9}")
 _RENAMED = {"divisibleBy": "multipleOf", "extends": "allOf"}
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
@@ -63,9 +64,10 @@ class Document:
         self.root = root
         self._steps_left = max_steps
 
-    def spend(self, steps: int) -> None:
+    def spend(self, steps: int, characters: int = 0) -> None:
+        """Text that is built or copied, such as a path, counts too: one long name may be in thousands of them."""
         cancellation.check()
-        self._steps_left -= steps
+        self._steps_left -= steps + characters // _CHARACTERS_IN_A_STEP
         if self._steps_left < 0:
             raise TooIntricate
 
@@ -96,7 +98,7 @@ class Document:
 
     def conjuncts(self, node: Any, path: str, hops: int = 8) -> Iterator[tuple[Node, str]]:
         """The node, and the schemas that `$ref` and `allOf` make it obey as well."""
-        self.spend(1)
+        self.spend(1, len(path))
         if not isinstance(node, dict) or hops == 0:
             return
         # Whoever reads a node goes through its lists, each item in far less time than a step takes.
@@ -111,26 +113,36 @@ class Document:
     @cached_property
     def _index(self) -> tuple[dict[str, str], dict[str, tuple[str, Any]]]:
         """The base address at each path that sets one, and the schemas that have an address or an anchor."""
-        bases, named = {"#": ""}, {"": ("#", self.root)}
+        bases = {"#": ""}
+        named = {"": ("#", self.root)}
         pending = [("#", self.root, "")]
         while pending:
             path, node, base = pending.pop()
-            if isinstance(node, list):
-                pending += [(pointer(path, index), item, base) for index, item in enumerate(node)]
-            if not isinstance(node, dict):
-                continue
-            address, _, anchor = own.partition("#") if isinstance(own := node.get("$id"), str) else ("", "", "")
-            if address:
-                base = bases[path] = _joined(base, address)
-                named[base] = (path, node)
-            if anchor := node.get("$anchor") or node.get("$dynamicAnchor") or anchor:
-                named[f"{base}#{anchor}"] = (path, node)
-            for key, value in node.items():
-                if key in _MAPS and isinstance(value, dict):
-                    pending += [(pointer(path, key, name), child, base) for name, child in value.items()]
-                elif key not in _DATA and isinstance(value, dict | list):
-                    pending.append((pointer(path, key), value, base))
+            if isinstance(node, dict):
+                own = node.get("$id")
+                address, _, anchor = own.partition("#") if isinstance(own, str) else ("", "", "")
+                if address:
+                    base = bases[path] = _joined(base, address)
+                    named[base] = (path, node)
+                if anchor := node.get("$anchor") or node.get("$dynamicAnchor") or anchor:
+                    named[f"{base}#{anchor}"] = (path, node)
+            for keys, child in _members(node):
+                if isinstance(child, dict | list):
+                    pending.append((pointer(path, *keys), child, base))
+                    self.spend(0, len(pending[-1][0]) + len(base))
         return bases, named
+
+
+def _members(node: Any) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Whatever inside a node may be or hold a schema, with the keys that lead to it."""
+    if isinstance(node, list):
+        yield from (((index,), item) for index, item in enumerate(node))
+    elif isinstance(node, dict):
+        for key, value in node.items():
+            if key in _MAPS and isinstance(value, dict):
+                yield from (((key, name), child) for name, child in value.items())
+            elif key not in _DATA:
+                yield (key,), value
 
 
 def _joined(base: str, address: str) -> str:

@@ -15,6 +15,7 @@ from tokenloom.errors import RequestError
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_DEFINITIONS = 2000
+_LONGEST_NAME = 200  # of a keyword that is reported as ignored
 # A step is a visit to one node, and takes a few microseconds.
 _LEAST_STEPS = 100_000
 _LEAST_PROOF_STEPS = 600_000
@@ -96,9 +97,12 @@ class _Rewriter:
 
     def _give_up(self, key: str, path: str, reason: str = "") -> None:
         if self._strict:
-            message = f"{self._param}: {key} at {path} cannot be enforced{reason and f' ({reason})'}"
+            message = f"{self._param}: {key} at {path[:1000]} cannot be enforced{reason and f' ({reason})'}"
             raise RequestError(message, self._param, "unsupported_schema")
-        self._ignored[self._param + pointer(path, key)] = None
+        self._ignore(key, path)
+
+    def _ignore(self, key: str, path: str) -> None:
+        self._ignored[(self._param + pointer(path, key))[:_LONGEST_NAME]] = None
 
     def _typed(self, node: Node, key: str, kind: type, path: str) -> Any:
         if key in node and not isinstance(node[key], kind):
@@ -106,7 +110,7 @@ class _Rewriter:
         return node[key] if isinstance(node.get(key), kind) else kind()
 
     def _schema(self, node: Any, path: str, role: _Role) -> Any:
-        self._document.spend(1)
+        self._document.spend(1, len(path) + len(role.shared or ()))
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
@@ -119,6 +123,7 @@ class _Rewriter:
         for key in keywords.unenforceable(node):
             self._give_up(key, path)
         out = {key: value for key, value in node.items() if key in keywords.PLAIN}
+        self._document.spend(0, len(repr(out)))  # a definition is written out again for each role that it has
         self._format(out, path)
         required = self._typed(node, "required", list, path)
         if role.tag is not None:
@@ -150,7 +155,7 @@ class _Rewriter:
         elif name in keywords.NARROWER_FORMATS:
             self._give_up("format", path, f"the format {name} is not supported")
         else:  # outside the standard, where a format is only a remark
-            self._ignored[self._param + pointer(path, "format")] = None
+            self._ignore("format", path)
 
     def _descend(self, node: Node, out: Node, path: str, role: _Role) -> None:
         def child(value: Any, name: str, *keys: object) -> Any:
@@ -206,20 +211,27 @@ class _Rewriter:
         return group
 
     def _tag(self, node: Node, path: str) -> str | None:
-        """A property that has fixed values in every branch of a oneOf. Pydantic may leave it optional."""
-        common: list[str] | None = None
-        for index, branch in enumerate(node["oneOf"] if isinstance(node.get("oneOf"), list) else []):
-            fixed = [
-                name
-                for member in self._group(branch, pointer(path, "oneOf", index))
-                if isinstance(member.get("properties"), dict)
-                for name, child in member["properties"].items()
-                if isinstance(child, dict) and child.keys() & {"const", "enum"}
-            ]
-            here = set(fixed)
-            common = fixed if common is None else [name for name in common if name in here]
+        """The property that best tells a oneOf's branches apart by fixed values. Pydantic may leave it optional."""
         stated = node["discriminator"].get("propertyName") if isinstance(node.get("discriminator"), dict) else None
-        return stated if isinstance(stated, str) else common[0] if common else None
+        if isinstance(stated, str):
+            return stated
+        branches = node["oneOf"] if isinstance(node.get("oneOf"), list) else []
+        fixed = [self._fixed_properties(branch, pointer(path, "oneOf", index)) for index, branch in enumerate(branches)]
+        if not fixed:
+            return None
+        in_all = [name for name in fixed[0] if all(name in others for others in fixed)]
+        # Not simply the first, which may be a version that is the same in every branch.
+        return max(in_all, key=lambda name: len({each[name] for each in fixed}), default=None)
+
+    def _fixed_properties(self, node: Any, path: str) -> dict[str, str]:
+        """The properties that have a `const` or an `enum`, and those values as text."""
+        fixed = {}
+        for member in self._group(node, path):
+            for name, child in member["properties"].items() if isinstance(member.get("properties"), dict) else ():
+                if isinstance(child, dict) and child.keys() & {"const", "enum"}:
+                    fixed[name] = repr([child.get("const"), child.get("enum")])
+                    self._document.spend(0, len(fixed[name]))
+        return fixed
 
     def _find_culprit(self, out: Node, path: str) -> None:
         for key in [key for key in out if key in keywords.PLAIN or key == "patternProperties"]:

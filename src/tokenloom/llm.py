@@ -138,7 +138,8 @@ class LLM:
     def _run(
         self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
     ) -> list[Answer]:
-        answers, done = [Answer() for _ in inputs], 0
+        answers = [Answer() for _ in inputs]
+        done = 0
         with progress_bar("Generating") as progress:
             for first in range(0, len(inputs), self._at_once):
                 with closing(self._submit(inputs[first : first + self._at_once], schema, fields)) as stream:
@@ -166,7 +167,8 @@ def _fold(answer: Answer, event: Event, schema: Schema | None) -> None:
     elif not isinstance(event, Finish):
         answer.text += event.text
     else:
-        answer.finish_reason, answer.usage = event.reason, event.usage
+        answer.finish_reason = event.reason
+        answer.usage = event.usage
         if isinstance(schema, type) and not answer.tool_calls:
             with suppress(ValidationError):  # cut short, or refused by a validator that no schema can express
                 answer.parsed = schema.model_validate_json(answer.text)

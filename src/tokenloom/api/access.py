@@ -53,7 +53,8 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, path = Headers(scope=scope), scope["path"]
+        headers = Headers(scope=scope)
+        path = scope["path"]
         owner = self._owner(headers)
         if path in PUBLIC_PATHS or (owner is None and _is_playground(path)):
             error = None
@@ -68,7 +69,9 @@ class Access:
 
     def _foreign_page(self, headers: Headers) -> HttpError | None:
         """With no key, any web page could otherwise use the server: directly, or by DNS rebinding."""
-        settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")
+        settings = self._settings
+        host = headers.get("host", "")
+        origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(settings.cors_origins):
             return HttpError(
                 403, "pages from other origins need --cors-origins, or an API key", code="origin_not_allowed"

@@ -53,10 +53,8 @@ class MessagesAdapter(ProtocolAdapter):
         messages += [message for item in body.each("messages") for message in read_message(item)]
         self.inputs = [Conversation(messages)]
         is_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        thinking, defaults = (
-            body.inner("thinking"),
-            {**model.defaults, **({"continue_final_message": True} if is_prefill else {})},
-        )
+        thinking = body.inner("thinking")
+        defaults = {**model.defaults, **({"continue_final_message": True} if is_prefill else {})}
         self.options = read_options(body, defaults, given_options(body, thinking))
         if (mode := thinking.optional("type", str)) and model.chat and model.chat.knows("enable_thinking"):
             variables = {**self.options.chat_template_kwargs, "enable_thinking": mode != "disabled"}
@@ -110,10 +108,12 @@ class MessagesAdapter(ProtocolAdapter):
     def _add(self, piece: Piece) -> Iterator[Json]:
         block: Json | None = None
         if isinstance(piece, CallPiece):
-            kind, text = "tool_use", piece.arguments
+            kind = "tool_use"
+            text = piece.arguments
             block = {"id": f"toolu_{secrets.token_hex(12)}", "name": piece.name, "input": {}} if piece.name else None
         else:
-            kind, text = "thinking" if isinstance(piece, Reasoning) else "text", piece.text
+            kind = "thinking" if isinstance(piece, Reasoning) else "text"
+            text = piece.text
             if not self._blocks or self._blocks[-1][0]["type"] != kind:
                 block = {"thinking": "", "signature": ""} if kind == "thinking" else {"text": ""}
         if block is not None:

@@ -44,7 +44,8 @@ def read_message(item: Body) -> list[Message]:
     message: Message = {"role": read_role(item)}
     if not isinstance(item.take("content"), list):
         return [message | {"content": read_content(item)}]
-    results, texts = [], []
+    results = []
+    texts = []
     for block in item.each("content"):
         block.accept(("cache_control", "signature", "caller", "parsed_output"))
         match block.optional("type", str):

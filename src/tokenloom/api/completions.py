@@ -64,7 +64,8 @@ class CompletionAdapter(ChoicesAdapter):
                 raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
             check_limits(self.options, len(prompts), model.settings)  # before they are tokenized
             filled = [infill_prompt(model, str(prompt.content), suffix, self.options, "suffix") for prompt in prompts]
-            self.inputs, self.options = [prompt for prompt, _ in filled], filled[0][1]
+            self.inputs = [prompt for prompt, _ in filled]
+            self.options = filled[0][1]
         self._prompts = prompts
         self._decode = model.tokenizer.decode
         self._lengths: dict[int, int] = {}

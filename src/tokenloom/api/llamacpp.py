@@ -72,7 +72,8 @@ class LlamaCppAdapter(ProtocolAdapter):
         if self.options.logprobs is not None:
             part["completion_probabilities"] = [] if isinstance(event, Prompt) else logprob_entries(event.tokens)
         if isinstance(event, Finish):
-            usage, word = event.usage, event.stop if isinstance(event.stop, str) else ""
+            usage = event.usage
+            word = event.stop if isinstance(event.stop, str) else ""
             timings: Json = {"cache_n": usage.cached_tokens}
             for name, count, seconds in (
                 ("prompt", usage.prompt_tokens - usage.cached_tokens, first - self._started),

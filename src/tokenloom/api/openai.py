@@ -71,7 +71,8 @@ def prompt_logprobs(tokens: Sequence[Token], alternatives: int) -> list[msgspec.
 def total_usage(finishes: dict[int, Usage], n: int) -> Json:
     """A prompt is counted once, however many choices it has."""
     firsts = [usage for index, usage in finishes.items() if index % n == 0]
-    prompt, completion = sum(u.prompt_tokens for u in firsts), sum(u.completion_tokens for u in finishes.values())
+    prompt = sum(u.prompt_tokens for u in firsts)
+    completion = sum(u.completion_tokens for u in finishes.values())
     details = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
     return {
         "prompt_tokens": prompt,
@@ -136,5 +137,6 @@ class ChoicesAdapter(ProtocolAdapter):
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage, **self._extra}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        extra, self._extra = self._extra, {}
+        extra = self._extra
+        self._extra = {}
         return {**self._head, "object": self.chunk_object, "choices": choices, **extra}

@@ -62,7 +62,8 @@ def _tokens(body: Body, model: Model) -> list[int]:
 
 
 def tokenize(body: Body, model: Model) -> Json:
-    tokens, data = _tokens(body, model), model.tokenizer.vocabulary.data
+    tokens = _tokens(body, model)
+    data = model.tokenizer.vocabulary.data
     answer = {
         "tokens": tokens,
         "count": len(tokens),
@@ -84,7 +85,8 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
-    tokens, tokenizer = body.raw("tokens"), model.tokenizer
+    tokens = body.raw("tokens")
+    tokenizer = model.tokenizer
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         raise RequestError("tokens must be a list of token ids", "tokens")
     check_tokens(tokens, tokenizer.vocabulary.size, "tokens")
@@ -98,7 +100,8 @@ def apply_template(body: Body, model: Model) -> Json:
 
 
 def tokenizer_info(body: Body, model: Model) -> Json:
-    named, chat = model.tokenizer.named_tokens, model.chat
+    named = model.tokenizer.named_tokens
+    chat = model.chat
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **named,

@@ -194,10 +194,12 @@ def _cache_size(model: Any, capacity: Capacity, token_bytes: int) -> tuple[int, 
 
 def _context_settings(context: int, pages: int, threads: int) -> Any:
     settings = llama.llama_context_default_params()
-    settings.n_ctx, settings.n_seq_max = -(-context // _BATCH) * _BATCH * pages, pages
+    settings.n_ctx = -(-context // _BATCH) * _BATCH * pages
+    settings.n_seq_max = pages
     settings.n_batch = settings.n_ubatch = _BATCH
     settings.n_threads = settings.n_threads_batch = threads
     # With cells of its own, a sequence sums them in the same order every time, so a seed repeats on an idle
     # server. No cell is dropped behind a sliding window, so that any prefix can be reused.
-    settings.kv_unified, settings.swa_full = False, True
+    settings.kv_unified = False
+    settings.swa_full = True
     return settings

@@ -34,7 +34,10 @@ class Lowering:
         return self._read(name)
 
     def _add(self, op: ops.Operation) -> None:
-        program, read, write, widths = self._program, self._read, self._write, self._widths
+        program = self._program
+        read = self._read
+        write = self._write
+        widths = self._widths
         match op:
             case ops.Embedding():
                 program.embed(write(op.out, op.table.shape[1]), self._weights.matrix(op.table))
@@ -68,7 +71,8 @@ class Lowering:
                     target, read(op.source), read("expert scores"), experts, op.active, op.normalize, op.accumulate
                 )
             case ops.LoRA():
-                down, up = self._weights.matrix(op.down), self._weights.matrix(op.up)
+                down = self._weights.matrix(op.down)
+                up = self._weights.matrix(op.up)
                 program.lora(read(op.target), read(op.source), down, up, op.lora_id)
             case ops.KeepWanted():
                 program.keep_wanted([read(name) for name in op.buffers])

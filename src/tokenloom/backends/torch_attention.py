@@ -92,7 +92,8 @@ class PagedStep:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, settings: dict[str, Any]) -> Tensor:
         """All three are [row, head, dimension], and so is the result."""
         all_keys, all_values = self._cache.storage(layer, keys, values)
-        all_keys[self._slots], all_values[self._slots] = keys, values
+        all_keys[self._slots] = keys
+        all_values[self._slots] = values
         window = settings.get("sliding_window", self._windows[layer])
         out = queries.new_empty(*queries.shape[:2], values.shape[2])
         for group in self._groups:

@@ -14,6 +14,8 @@ from tokenloom.errors import SetupError
 
 @dataclass(frozen=True)
 class Reply:
+    """A streamed answer as the client saw it. The counts of tokens are the server's own."""
+
     text: str
     prompt_tokens: int
     completion_tokens: int
@@ -37,7 +39,9 @@ class Server:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
         arrivals: list[float] = []
-        text, usage, started = "", None, time.perf_counter()
+        text = ""
+        usage = None
+        started = time.perf_counter()
         with self._request("POST", "/chat/completions", json.dumps(body | fields)) as response:
             for line in response:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":

@@ -16,6 +16,8 @@ from tokenloom.errors import SetupError
 
 @dataclass(frozen=True)
 class Figures:
+    """What one server did in one workload."""
+
     server: str
     rate: float  # the median over rounds
     first_token_ms: float  # the median over requests
@@ -25,6 +27,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Result:
+    """One workload's figures, with the servers in the order in which they were given."""
+
     workload: str
     unit: str
     servers: list[Figures]

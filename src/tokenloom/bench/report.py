@@ -10,7 +10,10 @@ from tokenloom.bench.race import Result
 from tokenloom.bench.workloads import WORKLOADS
 
 _COLOURS = ("#2f7de1", "#98a2ae", "#e08a2f", "#3aa675", "#b067d0")
-_LEFT, _LONGEST_BAR, _BAR, _WIDTH = 270, 330, 14, 760
+_LEFT = 270
+_LONGEST_BAR = 330
+_BAR = 14
+_WIDTH = 760
 
 
 def table(results: Sequence[Result]) -> Table:
@@ -29,7 +32,9 @@ def table(results: Sequence[Result]) -> Table:
 
 def chart(results: Sequence[Result]) -> str:
     """An SVG file. In each workload the bars are scaled to the fastest server."""
-    parts, x, y = [], _LEFT, 44
+    parts = []
+    x = _LEFT
+    y = 44
     for place, own in enumerate(results[0].servers):
         parts += [_bar(x, 14, _BAR, place), _text(x + 20, 26, own.server)]
         x += 44 + 8 * len(own.server)

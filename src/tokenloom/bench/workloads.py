@@ -30,6 +30,8 @@ TICKET: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Ask:
+    """One chat request. `fields` go into its body as they are."""
+
     prompt: str
     fields: dict[str, Any]
     system: str = _HELPFUL
@@ -37,12 +39,16 @@ class Ask:
 
 @dataclass(frozen=True)
 class Round:
+    """The requests that each server gets in its turn."""
+
     asks: list[Ask]  # sent together
     before: list[Ask] = field(default_factory=list)  # sent first, and not timed
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A kind of load. `make` gives new text for each round, so that no cache helps by accident."""
+
     description: str
     unit: Literal["tokens/s", "prompt tokens/s", "requests/min"]
     make: Callable[[Random], Round]

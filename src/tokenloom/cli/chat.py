@@ -30,7 +30,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _exchange(llm: LLM, earlier: list[dict[str, str]], text: str) -> list[dict[str, str]]:
-    question, answer = {"role": "user", "content": text}, ""
+    question = {"role": "user", "content": text}
+    answer = ""
     try:
         for piece in llm.stream([*earlier, question]):
             answer += piece

@@ -32,7 +32,8 @@ def prefix_hashes(owner: str, body: Mapping[str, Any]) -> list[bytes]:
     head = [owner, *(body.get(name) for name in ("model", "cache_salt", "tools", "instructions"))]
     system = body.get("system")
     head += system[-1:] if isinstance(system, list) else [system]  # an earlier block may change with every request
-    digest, hashes = hashlib.blake2b(json.dumps(head).encode(), digest_size=12), []
+    digest = hashlib.blake2b(json.dumps(head).encode(), digest_size=12)
+    hashes = []
     for piece in content if isinstance(content, list) else ():
         digest.update(json.dumps(piece).encode())
         hashes.append(digest.digest())
@@ -50,7 +51,8 @@ class ReplicaRouter:
         self._seen: OrderedDict[bytes, int] = OrderedDict()
 
     def pick(self, hashes: list[bytes], healthy: Collection[int]) -> int:
-        turn, order = next(self._turns), sorted(healthy)
+        turn = next(self._turns)
+        order = sorted(healthy)
         order = order[turn % len(order) :] + order[: turn % len(order)]
         if not self._by_prefix:
             return order[0]

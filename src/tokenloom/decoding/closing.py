@@ -20,9 +20,11 @@ _USUAL = [*_LIKED, *(byte for byte in range(0x20, 0x7F) if byte not in b"[{\\"),
 _SINGLE_BYTES = [bytes([byte]) for byte in dict.fromkeys([*_USUAL, *range(0x80, 0x100), *range(0x20)])]
 _LONGEST_FILLING = 512
 _COST_OF_NESTING = 100
-_MOST_HINTS, _HINTS_HEAD_START = 32, 4
+_MOST_HINTS = 32
+_HINTS_HEAD_START = 4
 # Counts of questions to the grammar, each of a few microseconds. Not seconds, or load would change an answer.
-_WORK_FOR_A_TOKEN, _WORK_AT_THE_START = 40_000, 400_000
+_WORK_FOR_A_TOKEN = 40_000
+_WORK_AT_THE_START = 400_000
 _WORK_OF_A_STEP = 30
 
 
@@ -63,7 +65,9 @@ class Closer:
     def first(self, grammar: Grammar, remaining_tokens: int) -> list[int] | None:
         """A way to write the whole answer: the first found that fits, or else the shortest found."""
         self._work_left = _WORK_AT_THE_START
-        best, walker, written = self._plan(grammar.copy(), b""), grammar.copy(), b""
+        best = self._plan(grammar.copy(), b"")
+        walker = grammar.copy()
+        written = b""
         # Walk along the best answer so far, and at each choice see whether another byte leads to a shorter one.
         while best is not None and len(best) > remaining_tokens and self._work_left > 0 and not walker.may_end:
             options = [] if walker.forced_bytes() else [piece for piece in self._pieces if self._accepts(walker, piece)]

@@ -47,7 +47,9 @@ class NgramProposer:
     def rewind(self, length: int) -> None:
         """Cuts the prompt and answer back to so many tokens."""
         self._text = self._text[: self._prediction_length + 1 + length]
-        self._next, self._match, self._left_at = -1, 0, 0
+        self._next = -1
+        self._match = 0
+        self._left_at = 0
 
     def _follow(self, token: int, drawn: bool) -> None:
         self._text += chr(token)
@@ -63,7 +65,8 @@ class NgramProposer:
             self._left_at = self._next
         self._search()
         if was_in_a_run and self._match < 3 and abs(self._next - self._left_at) > _RUN_WORTH_RESUMING:
-            self._next, self._match = self._left_at + 1, 0
+            self._next = self._left_at + 1
+            self._match = 0
 
     def propose(self, min_accept_prob: float) -> list[int]:
         """As many tokens as each have at least this chance of being used."""
@@ -80,14 +83,17 @@ class NgramProposer:
 
     def _search(self) -> None:
         """Finds the longest earlier match of the text's end; of several, the first since the last run, or the last."""
-        text, before = self._text, len(self._text) - 1
-        self._next, self._match = -1, 0
+        text = self._text
+        before = len(self._text) - 1
+        self._next = -1
+        self._match = 0
         for length in range(1, min(_LONGEST_MATCH, before) + 1):
             ending = text[-length:]
             place = text.find(ending, max(self._left_at - length, 0), before) if self._left_at else -1
             if place < 0 and (place := text.rfind(ending, 0, before)) < 0:
                 break
-            self._next, self._match = place + length, length
+            self._next = place + length
+            self._match = length
 
 
 def _grown(match: int) -> int:

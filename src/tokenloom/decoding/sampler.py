@@ -15,7 +15,8 @@ from tokenloom.errors import EngineError
 from tokenloom.options import Options
 
 GREEDY_BELOW = 1e-5
-_TOKEN_DRAW, _XTC_DRAW = 0, 1
+_TOKEN_DRAW = 0
+_XTC_DRAW = 1
 
 
 class Sampler:
@@ -131,7 +132,8 @@ class Sampler:
             yield truncation.exclude_top_choices(candidates, options.xtc_threshold)
 
     def _mirostat(self, candidates: Candidates, position: int) -> int:
-        options, caps = self._options, self._surprise_caps
+        options = self._options
+        caps = self._surprise_caps
         while caps[-1][0] >= position:  # the answer has been rewound
             caps.pop()
         cap = caps[-1][1]

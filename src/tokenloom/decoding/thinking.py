@@ -30,7 +30,8 @@ class ThinkingState:
         elif not style.opening.startswith(self._tail):
             self._style = None
         if self._open and style.closing in self._tail:
-            self._style, self._open = None, False
+            self._style = None
+            self._open = False
         elif self._open:
             self._tail = self._tail[-len(style.closing) :]
 

@@ -46,7 +46,8 @@ class ToolGrammar:
         return "\n".join(self._rules)
 
     def _answer(self, layout: ReplyLayout, bodies: Sequence[str]) -> None:
-        shape, rules = self._shape, self._rules
+        shape = self._shape
+        rules = self._rules
         own_id = f"({literal(shape.id_marker)} {_ID})?" if shape.id_marker else ""
         id_field = f"""({literal(', "id": "')} {_ID} "\\"")?""" if shape.id_field else ""
         calls: list[str] = []

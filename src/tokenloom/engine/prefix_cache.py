@@ -137,10 +137,12 @@ class PrefixCache:
     def _nearest(parent: Page, tokens: list[int]) -> tuple[Page | None, int]:
         """In sorted order, the child that shares the most with these tokens is next to where they would go."""
         place = bisect_left(parent.children, tokens, key=_BY_TOKENS)
-        best, most = None, 0
+        best = None
+        most = 0
         for child in parent.children[max(place - 1, 0) : place + 1]:
             if (shared := common_length(child.tokens, tokens)) > most:
-                best, most = child, shared
+                best = child
+                most = shared
         return best, most
 
     @staticmethod
@@ -177,4 +179,5 @@ class PrefixCache:
             del parent.children[parent.children.index(page, bisect_left(parent.children, page.tokens, key=_BY_TOKENS))]
             if parent.id < 0 and not parent.children:
                 del self._roots[parent.scope]
-        page.parent, page.tokens = None, []
+        page.parent = None
+        page.tokens = []

@@ -68,7 +68,8 @@ def with_lora(graph: Graph, lora: LoraAdapter, lora_id: int) -> Graph:
 
 
 def _fitted(lora: LoraAdapter, module: str, matrix: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    rank, (outputs, inputs) = down.shape[0], matrix.shape
+    rank = down.shape[0]
+    outputs, inputs = matrix.shape
     is_part = module.endswith(("qkv_proj", "gate_up_proj"))
     rows_fit = up.shape[0] >= matrix.first_row + outputs if is_part else up.shape[0] == outputs
     if down.shape[1:] != (inputs,) or up.shape[1:] != (rank,) or not rows_fit or {down.dtype, up.dtype} - set(FLOATS):

@@ -63,7 +63,8 @@ def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> RopePara
 
 def _llama3(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
     """Slow dimensions are stretched and fast ones kept, with a ramp between them."""
-    low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
+    low = rope.number("low_freq_factor", 1.0)
+    high = rope.number("high_freq_factor", 4.0)
     turns = rope.count("original_max_position_embeddings") * plain / (2 * math.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
     return plain * (kept + (1 - kept) / rope.number("factor", 1.0)), 1.0, context
@@ -75,12 +76,14 @@ def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float,
         rope.require(key)
     rope.require("truncate", True)
     original = rope.count("original_max_position_embeddings", context)
-    factor, theta = rope.number("factor", context / original), rope.number("rope_theta", 10000.0)
+    factor = rope.number("factor", context / original)
+    theta = rope.number("rope_theta", 10000.0)
     fast, slow = (
         len(plain) * math.log(original / (2 * math.pi * rope.number(key, turns))) / math.log(theta)
         for key, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(plain) - 1)
+    first = max(math.floor(fast), 0)
+    last = min(math.ceil(slow), 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain), dtype=np.float32) - first) / max(last - first, 1e-3), 0, 1)
     magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return (

@@ -62,7 +62,9 @@ def typed_format(shape: Body) -> Iterator[OutputFormat]:
         raise RequestError(f"{path} must be text, json_object or json_schema, not {kind[:40]!r}", path)
     holder = shape.inner("json_schema") or shape
     holder.accept(("name", "description"))
-    schema, strict, path = holder.take("schema"), holder.optional("strict", bool), holder.path("schema")
+    schema = holder.take("schema")
+    strict = holder.optional("strict", bool)
+    path = holder.path("schema")
     if schema is None and kind == "json_schema":
         raise RequestError(f"{path} is required", path)
     if kind == "json_object" and not schema:

@@ -64,7 +64,9 @@ def _split_stop_tokens(found: Found) -> None:
 
 
 def _read_logprobs(body: Body) -> tuple[Any, str] | None:
-    wanted, top, llama_top = body.take("logprobs"), body.take("top_logprobs"), body.take("n_probs")
+    wanted = body.take("logprobs")
+    top = body.take("top_logprobs")
+    llama_top = body.take("n_probs")
     if wanted is False and top:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     if wanted is False:
@@ -84,7 +86,8 @@ def _read_processors(body: Body) -> tuple[Any, str] | None:
             continue
         path = f"logits_processors[{index}]"
         call = Body(expect(item, dict, path), path)
-        name, args = call.required("name", str), call.optional("args", dict)
+        name = call.required("name", str)
+        args = call.optional("args", dict)
         if unknown := call.ignored():
             raise RequestError(f"{unknown[0]} is unknown: a processor has a name and args", unknown[0])
         calls.append(ProcessorCall(name, args or {}))

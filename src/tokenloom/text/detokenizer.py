@@ -38,7 +38,8 @@ class Detokenizer:
         return self._text + self._decoder.decode(b"", final=True), list(self._tokens)
 
     def _release(self, count: int) -> tuple[str, list[Token]]:
-        text, self._text = self._text[:count], self._text[count:]
+        text = self._text[:count]
+        self._text = self._text[count:]
         self._released += count
         tokens = []
         while self._tokens and self._tokens[0].offset < self._released:

@@ -18,7 +18,9 @@ def fill_in_the_middle(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[
     def ids(texts: tuple[str, ...]) -> list[int]:
         return [token for token in map(tokenizer.id_of, texts) if token is not None]
 
-    start, before, after = tokenizer.encode(""), tokenizer.encode_fragment(prefix), tokenizer.encode_fragment(suffix)
+    start = tokenizer.encode("")
+    before = tokenizer.encode_fragment(prefix)
+    after = tokenizer.encode_fragment(suffix)
     for marks in map(ids, _STYLES):
         if len(marks) == 3:
             return [*start, marks[0], *before, marks[1], *after, marks[2]], ids(_ENDS)

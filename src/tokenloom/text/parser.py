@@ -45,11 +45,13 @@ class ReplyParser:
         self._reader.text += text
         self._reader.ended = last
         next(self._steps, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _answer(self) -> Parsing[None]:
-        reader, layout = self._reader, self._layout
+        reader = self._reader
+        layout = self._layout
         if layout.thinking is not None:
             yield from self._thinking(layout.thinking)
         if layout.tool_format is not None and (yield from self._up_to_a_call(layout.tool_format)):
@@ -80,7 +82,8 @@ class ReplyParser:
         return (yield from reader.until([shape.trigger], self._text, trim=" \n")) is not None
 
     def _calls(self, shape: ToolFormat) -> Parsing[None]:
-        reader, tools = self._reader, {tool.name: tool for tool in self._layout.tools}
+        reader = self._reader
+        tools = {tool.name: tool for tool in self._layout.tools}
         while shape.before_name == "" or (yield from reader.collect(shape.before_name)) is not None:
             name = yield from reader.collect(shape.after_name)
             if name is None:

@@ -18,7 +18,8 @@ class Reader:
         self.ended = False
 
     def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
+        taken = self.text[:count]
+        self.text = self.text[count:]
         return taken
 
     def more(self) -> Parsing[bool]:

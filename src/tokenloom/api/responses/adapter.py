@@ -86,7 +86,8 @@ class ResponsesAdapter(ProtocolAdapter):
         return given
 
     def _blank(self, body: Body, model: Model) -> Json:
-        options, tools = self.options, body.take("tools") or []
+        options = self.options
+        tools = body.take("tools") or []
         kept = [tool for tool in tools if tool.get("type") in ("function", "custom", "namespace")]
         return {
             "object": "response",
@@ -117,7 +118,8 @@ class ResponsesAdapter(ProtocolAdapter):
             return ()
         if not isinstance(event, Finish):
             return list(self._output.add(event))
-        status, usage = "incomplete" if event.reason == "length" else "completed", event.usage
+        status = "incomplete" if event.reason == "length" else "completed"
+        usage = event.usage
         events = list(self._output.finish(status, event.tokens))
         self._response = self._response | {
             "status": status,

@@ -41,7 +41,8 @@ class OutputItems:
             kind = "message" if isinstance(piece, Text) else "reasoning"
             if self._open is None or self._open["type"] != kind:
                 yield from self._begin({"type": kind})
-        text, entries = piece.arguments if isinstance(piece, CallPiece) else piece.text, logprob_entries(piece.tokens)
+        text = piece.arguments if isinstance(piece, CallPiece) else piece.text
+        entries = logprob_entries(piece.tokens)
         self._texts.append(text)
         self._logprobs += entries
         if text and not self._is_wrapped:
@@ -56,7 +57,9 @@ class OutputItems:
     def _begin(self, identity: Json) -> Iterator[Json]:
         yield from self._end("completed")
         self._open = {"id": f"{_KINDS[identity['type']][0]}_{secrets.token_hex(12)}", **identity}
-        self._texts, self._logprobs, self._is_wrapped = [], [], False
+        self._texts = []
+        self._logprobs = []
+        self._is_wrapped = False
         item = self._item("in_progress", "")
         yield {
             "type": "response.output_item.added",
@@ -84,7 +87,8 @@ class OutputItems:
 
     def _item(self, status: str, text: str) -> Json:
         assert self._open is not None
-        item, logprobs = {**self._open, "status": status}, list(self._logprobs)
+        item = {**self._open, "status": status}
+        logprobs = list(self._logprobs)
         if item["type"] == "message":
             return item | {
                 "role": "assistant",

@@ -62,9 +62,12 @@ class Prover:
             return True
         if depth == 0:
             return False
-        ours, theirs = list(self._ours.conjuncts(*first)), list(self._theirs.conjuncts(*second))
-        our_types, their_types = _types(ours), _types(theirs)
-        our_values, their_values = _values(ours), _values(theirs)
+        ours = list(self._ours.conjuncts(*first))
+        theirs = list(self._theirs.conjuncts(*second))
+        our_types = _types(ours)
+        their_types = _types(theirs)
+        our_values = _values(ours)
+        their_values = _values(theirs)
         if our_values is not None and their_values is not None and not _keys(our_values) & _keys(their_values):
             return True
         if all(self._apart_as(kind, ours, theirs, depth) for kind in our_types & their_types):
@@ -75,7 +78,8 @@ class Prover:
 
     def _apart_as(self, kind: str, ours: list[tuple[Node, str]], theirs: list[tuple[Node, str]], depth: int) -> bool:
         if kind != "object":
-            first, second = _range(kind, ours), _range(kind, theirs)
+            first = _range(kind, ours)
+            second = _range(kind, theirs)
             return first[1] < second[0] or second[1] < first[0]
         required = {name for node, _ in ours + theirs for name in _listed(node, "required") if isinstance(name, str)}
         return any(

@@ -30,7 +30,8 @@ def modern(node: Node) -> Node:
     if isinstance(node.get("allOf"), dict):
         node["allOf"] = [node["allOf"]]
     if isinstance(node.get("items"), list):
-        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+        node["prefixItems"] = node["items"]
+        node["items"] = node.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)

@@ -17,8 +17,10 @@ from tokenloom.models.weight_file import WeightFile
 
 _BUFFER_BYTES = 1 << 20
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
-_MOST_ITEMS, _MOST_BYTES = 1 << 23, 1 << 28  # in one array, and in one string
+_STRING = 8
+_ARRAY = 9
+_MOST_ITEMS = 1 << 23  # in one array
+_MOST_BYTES = 1 << 28  # in one string
 
 
 class _Cursor:
@@ -61,7 +63,8 @@ class _Cursor:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_SCALARS[kind])[0]
-        kind, count = self.numbers("I")[0], self.count()
+        kind = self.numbers("I")[0]
+        count = self.count()
         return (
             list(self.numbers(_SCALARS[kind], count)) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
         )
@@ -93,18 +96,21 @@ def _read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
     cursor = _Cursor(file)
     if (version := cursor.numbers("I", 2)[1]) not in (2, 3):
         raise SetupError(f"{file.path} is GGUF version {version}; only 2 and 3, little-endian, are supported")
-    tensor_count, entries = cursor.count(1 << 20), cursor.count(1 << 20)
+    tensor_count = cursor.count(1 << 20)
+    entries = cursor.count(1 << 20)
     metadata = {cursor.string(): cursor.value(cursor.numbers("I")[0]) for _ in range(entries)}
     listed = []
     for _ in range(tensor_count):
-        name, dimensions = cursor.string(), cursor.numbers("I")[0]
+        name = cursor.string()
+        dimensions = cursor.numbers("I")[0]
         if not 1 <= dimensions <= 4:
             raise ValueError(f"a tensor claims {dimensions} dimensions")
         listed.append((name, cursor.numbers("Q", dimensions)[::-1], cursor.numbers("I")[0], cursor.numbers("Q")[0]))
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise ValueError(f"its alignment is {alignment!r}")
-    start, tensors = -(-cursor.at // alignment) * alignment, {}
+    start = -(-cursor.at // alignment) * alignment
+    tensors = {}
     for name, shape, code, offset in listed:
         kind = GGMLQuantizationType(code)
         block, block_bytes = GGML_QUANT_SIZES[kind]

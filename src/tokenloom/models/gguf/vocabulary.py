@@ -6,10 +6,15 @@ from typing import Any
 
 from tokenloom.errors import SetupError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SPACES, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
@@ -40,7 +45,8 @@ class GgufVocabulary:
         self._tokens: list[str] = self._list("tokens", str)
         if not self._tokens:
             raise SetupError(f"{name} has no tokenizer in it")
-        self._kind, self._split = str(self._own.get("model")), str(self._own.get("pre"))
+        self._kind = str(self._own.get("model"))
+        self._split = str(self._own.get("pre"))
         is_ours = self._kind == "llama" or (self._kind == "gpt2" and self._split in _SPLITS)
         self.foreign_kind = "" if is_ours else f"{self._kind}/{self._split}"
 

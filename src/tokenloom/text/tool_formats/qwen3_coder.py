@@ -10,7 +10,9 @@ from tokenloom.options import Tool
 from tokenloom.text.reader import Parsing, Reader, Sink
 from tokenloom.text.tool_formats.base import ToolFormat
 
-BEFORE_KEY, AFTER_KEY, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>\n"
+BEFORE_KEY = "<parameter="
+AFTER_KEY = ">\n"
+AFTER_VALUE = "\n</parameter>\n"
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template prints these values
 _END = "</function>"
 _MOST_HOPS = 8

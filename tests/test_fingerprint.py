@@ -8,6 +8,7 @@ import pytest
 from support import protocols
 from support.client import CHAT, TEXT
 from support.protocols import LLAMA, MESSAGES, RESPONSES
+from support.server import ROOT
 from support.tiny import write_model
 from tokenloom import _kernels
 from tokenloom.options import Options
@@ -30,7 +31,13 @@ def usual(instant):
 
 def test_what_changes_no_bit_leaves_it(instant, usual, tmp_path):
     copy = shutil.copytree(instant, tmp_path / "elsewhere", copy_function=shutil.copyfile)
-    settings = {"threads": 3, "speculation": False, "max_num_seqs": 2, "kv_cache_tokens": 64, "served_model_name": "x"}
+    settings = {
+        "threads": 3,
+        "speculation": False,
+        "max_num_seqs": 2,
+        "kv_cache_tokens": 40_000,
+        "served_model_name": "x",
+    }
     assert fingerprint_of(copy, **settings) == usual
 
 
@@ -41,11 +48,18 @@ def test_what_changes_no_bit_leaves_it(instant, usual, tmp_path):
         {"quantization": "q4_0"},
         {"chat_template": "{{ messages }}"},
         {"defaults": {"top_k": 3}},
+        {"kv_cache_tokens": 64},
+        {"max_total_logprobs": 2000},
     ],
     ids=str,
 )
 def test_a_setting_that_may_changes_it(instant, usual, settings):
     assert fingerprint_of(instant, **settings) != usual
+
+
+def test_another_processor_under_the_same_name_changes_it(instant):
+    specs = [f"same={ROOT}/examples/processors.py:{name}" for name in ("no_repeat", "WindDown")]
+    assert len({fingerprint_of(instant, logits_processor=[spec]) for spec in specs}) == 2
 
 
 def test_one_weight_or_a_config_changes_it(usual, tmp_path):

@@ -13,7 +13,7 @@ from support.tiny import App
 from support.waiting import eventually, soon
 from support.work import tracing_memory
 from tokenloom import cancellation
-from tokenloom.api import completions, generation, openai
+from tokenloom.api import completions, generation, openai, service
 from tokenloom.api.protocols import PROTOCOLS
 from tokenloom.text.template import Template
 
@@ -89,6 +89,26 @@ async def test_a_hang_up_stops_the_preparation(instant, path, monkeypatch):
         await soon(started.is_set)
         await exchange.hang_up()
         await soon(ended.is_set)
+
+
+async def test_a_body_waits_only_for_others_of_its_size(app, monkeypatch):
+    inside, gate = [], threading.Event()
+
+    def parse_body(data, settings, real=service.parse_body):
+        if len(data) > 1 << 24:
+            inside.append(True)
+            gate.wait()
+        return real(data, settings)
+
+    monkeypatch.setattr(service, "parse_body", parse_body)
+    huge = [app.start(TEXT, {"prompt": "a", "max_tokens": 1, "user": "x" * (1 << 24)}) for _ in range(5)]
+    try:
+        await soon(lambda: len(inside) >= 4)
+        assert (await app.ask(TEXT, {"prompt": "a", "max_tokens": 1, "user": "x" * (1 << 21)})).status == 200
+        assert len(inside) == 4
+    finally:
+        gate.set()
+    await asyncio.gather(*(each.task for each in huge))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -100,7 +100,7 @@ def banned_run(count, **fields):
     ids=["never completed", "often completed", "under a grammar"],
 )
 def test_banned_strings_are_linear(fields):
-    assert growth(lambda count: banned_run(count, **fields), 40) < 5.5
+    assert growth(lambda count: banned_run(count, **fields), 60) < 4.8
 
 
 def test_a_stop_is_seen_while_a_ban_could_begin():

@@ -126,6 +126,34 @@ async def test_a_hung_processor_shows_in_health_and_holds_up_no_other_model(inst
         assert (hung.status, (await app.ask("/health")).status) == (200, 200)
 
 
+async def test_processors_that_hang_as_they_are_made_show_in_health_and_hold_up_nobody(instant, tmp_path):
+    spec = f"hangs={ROOT}/tests/support/processors.py:HangsWhenMade"
+    body = ask("a", logits_processors=[{"name": "hangs", "args": {"until": str(tmp_path / "go")}}])
+    with App({"a": instant}, logits_processor=[spec], watchdog_seconds=1) as app:
+        hung = [app.start(TEXT, body) for _ in range(70)]
+        try:
+            await soon(lambda: [each.status for each in hung].count(500) == 62)
+            assert app.registry.health() == "stalled"
+            assert (await app.ask(TEXT, ask("a"))).status == 200
+        finally:
+            (tmp_path / "go").touch()
+        await soon(lambda: [each.status for each in hung].count(200) == 8)
+        assert app.registry.health() == "ok"
+
+
+async def test_a_stalled_model_shows_in_health_after_it_is_unloaded(instant, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.serving.registry._CLOSING_SECONDS", 0)
+    settings = {"logits_processor": [f"hangs={ROOT}/tests/support/processors.py:hangs"], "watchdog_seconds": 1}
+    with App(dict.fromkeys("ab", instant), ONE_AT_A_TIME, **settings) as app:
+        hung = app.start(TEXT, ask("a", logits_processors=[{"name": "hangs", "args": {"until": str(tmp_path / "go")}}]))
+        await soon(lambda: app.registry.health() == "stalled")
+        assert (await app.ask(TEXT, ask("b"))).status == 200
+        await hung.task
+        assert ((await app.states())["a"], app.registry.health()) == ("listed", "stalled")
+        (tmp_path / "go").touch()
+        await soon(lambda: app.registry.health() == "ok")
+
+
 async def test_a_stalled_reader_does_not_block_its_own_model(instant):
     with App(dict.fromkeys("ab", instant), ONE_AT_A_TIME) as app:
         stalled = app.start(CHAT, {"messages": user("Hi"), "stream": True, "ignore_eos": True}, reads=False)

@@ -48,3 +48,11 @@ def hangs(tokens, logits, until: str):
     """Until a file of this name exists."""
     while not os.path.exists(until):
         time.sleep(0.01)
+
+
+class HangsWhenMade:
+    def __init__(self, until: str):
+        hangs(None, None, until)
+
+    def __call__(self, tokens, logits):
+        pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +26,10 @@ from tokenloom.serving.retrieval import RetrievalModels
 T = TypeVar("T")
 
 _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would take
-_LARGE_BODY = 1 << 20
-_THREADS = 64  # enough that slow requests do not keep a quick one waiting for a thread
+# The threads for bodies of up to each size. Small ones have enough that slow requests keep no quick one waiting.
+# A large one may need many times its size in memory, so it has fewer, and waits only for others that are as large.
+_THREADS_BY_SIZE = {1 << 20: 64, 1 << 22: 32, 1 << 24: 8, math.inf: 4}
 _THREADS_FOR_WRITING = 8
-_THREADS_FOR_LARGE_BODIES = 4  # each may need many times its size in memory
 
 
 class Service:
@@ -41,9 +42,13 @@ class Service:
         self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in registry.loaded})
         self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds, id_tag)
         self.retrieval = RetrievalModels(settings.embedding_model, settings.rerank_model)
-        self.workers = ThreadPoolExecutor(_THREADS, "tokenloom-worker")
         self.writers = ThreadPoolExecutor(_THREADS_FOR_WRITING, "tokenloom-writer")
-        self.large_body_workers = ThreadPoolExecutor(_THREADS_FOR_LARGE_BODIES, "tokenloom-large-body")
+        self._workers = {
+            size: ThreadPoolExecutor(count, "tokenloom-worker") for size, count in _THREADS_BY_SIZE.items()
+        }
+
+    def workers_for(self, body_size: int) -> ThreadPoolExecutor:
+        return next(workers for size, workers in self._workers.items() if body_size <= size)
 
     def resolve(self, name: Any) -> str:
         """With one model, and not under --strict, any name will do."""
@@ -65,7 +70,7 @@ class Call:
         self.owner: str = http.scope["owner"]  # a digest of the caller's key
         self.headers: dict[str, str] = {}  # for a successful answer
         self._data = data
-        self._workers = service.large_body_workers if len(data) > _LARGE_BODY else service.workers
+        self._workers = service.workers_for(len(data))
 
     async def read_body(self) -> Body:
         """It can be called once. A GET has only the query's `model`."""

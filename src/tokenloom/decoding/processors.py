@@ -58,12 +58,13 @@ class ProcessorKind:
             raise SetupError(f"logits processor {name} must be {_FORMS}: {error}") from None
         self._signature = signature
 
-    def source_code(self) -> str:
-        """That of the module that defines it, or nothing if that cannot be had."""
+    def identity(self) -> tuple[str, str]:
+        """Its own name in the module that defines it, and that module's source. Either is empty if it cannot be had."""
+        name = getattr(self._target, "__qualname__", "")
         try:
-            return inspect.getsource(sys.modules[self._target.__module__])
+            return name, inspect.getsource(sys.modules[self._target.__module__])
         except (AttributeError, KeyError, OSError, TypeError):
-            return ""
+            return name, ""
 
     def make(self, args: Mapping[str, Any], context: ProcessorContext) -> Callable[[Ids, Logits], Any]:
         """A new instance of the class, or the function with its arguments bound."""

@@ -70,6 +70,11 @@ class Engine:
         """Whether its thread has been at one thing, such as a logits processor, for far too long."""
         return self._watchdog.is_overdue
 
+    @property
+    def has_stopped(self) -> bool:
+        """Whether its thread has ended, and so has freed the model's memory."""
+        return not self._thread.is_alive()
+
     def check_capacity(self, num_choices: int) -> None:
         """Raises what `submit` would for so many choices. Call it before the work of preparing them."""
         if num_choices > self.max_choices:
@@ -99,7 +104,7 @@ class Engine:
         self._woken.set()
         if threading.current_thread() is not self._thread:  # the garbage collector may call it from anywhere
             self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self.has_stopped
 
     def _look_at(self, request: Request) -> None:
         with self._lock:

@@ -2,7 +2,8 @@
 
 import enum
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from tokenloom import cancellation
 from tokenloom.engine.choice import Choice
@@ -13,6 +14,8 @@ from tokenloom.engine.stream import EventStream
 
 # Text that a grammar forces from the start needs no step, so the step's budget does not bound the work on it.
 _FORCED_TOKENS_AT_ONCE = 1024
+
+Guard = Callable[[], AbstractContextManager[None]]
 
 
 class RequestStatus(enum.Enum):
@@ -39,9 +42,10 @@ class Request:
 
     No more than `max_open` of them exist at a time, so its memory and the work of a step do not grow with their
     number. The first ones are made here, on the caller's thread, so that what is wrong with them is refused at once.
+    Each of those is made inside `guard`.
     """
 
-    def __init__(self, prompts: Sequence[EncodedPrompt], max_open: int) -> None:
+    def __init__(self, prompts: Sequence[EncodedPrompt], max_open: int, guard: Guard = nullcontext) -> None:
         self.status = RequestStatus.SUBMITTED
         self.stream = EventStream()
         self.sequences: dict[Choice, ScheduledSequence] = {}  # of the choices that have started and not finished
@@ -53,7 +57,7 @@ class Request:
         self._scorer = PromptScorer(prompts[0])
         self._arrived = time.monotonic()
         self._unstarted: list[Choice] = []
-        self._make_choices()
+        self._make_choices(guard)
 
     @property
     def has_ended(self) -> bool:
@@ -80,7 +84,7 @@ class Request:
         self._prompts.clear()
         del self._scorer
 
-    def _make_choices(self) -> None:
+    def _make_choices(self, guard: Guard = nullcontext) -> None:
         num_forced = sum(len(choice.generator.tokens) for choice in self._unstarted)
         while self.can_open_more and num_forced < _FORCED_TOKENS_AT_ONCE:
             cancellation.check()
@@ -88,6 +92,7 @@ class Request:
             prompt = self._prompts[prompt_index]
             if sibling == 0:
                 self._scorer = PromptScorer(prompt)
-            self._unstarted.append(Choice(prompt, self._scorer, self._num_made, self._arrived))
+            with guard():
+                self._unstarted.append(Choice(prompt, self._scorer, self._num_made, self._arrived))
             self._num_made += 1
             num_forced += len(self._unstarted[-1].generator.tokens)

@@ -1,4 +1,4 @@
-"""Tells other threads whether the engine's thread is stuck."""
+"""Tells other threads whether a thread, such as the engine's, is stuck."""
 
 import math
 import time
@@ -7,7 +7,7 @@ _BACKEND_PATIENCE = 30  # a large model's step can be slow, and may wait its tur
 
 
 class Watchdog:
-    """The engine's thread says what it is about to do. Any thread may ask whether that is overdue."""
+    """The watched thread says what it is about to do. Any thread may ask whether that is overdue."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

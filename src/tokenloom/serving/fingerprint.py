@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenloom import _kernels
 from tokenloom.backends.native import choose_instruction_set
+from tokenloom.backends.protocol import Traits
 from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora import LoraAdapter
@@ -19,7 +20,7 @@ from tokenloom.text.chat_format import ChatFormat
 
 _LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "tokenizers")
 # Threads, batch and cache sizes and speculation are left out, since they change no bit on the native backend.
-_SETTINGS = {"max_model_len", "max_output_tokens", "tool_call_parser", "reasoning_parser", "defaults"}
+_SETTINGS = {"max_output_tokens", "max_total_logprobs", "tool_call_parser", "reasoning_parser", "defaults"}
 
 
 def system_fingerprint(
@@ -28,19 +29,20 @@ def system_fingerprint(
     chat_format: ChatFormat | None,
     processors: Mapping[str, ProcessorKind],
     settings: EngineSettings,
-    numerics: str,
+    traits: Traits,
 ) -> str:
     """It goes by the contents of files, never their names or dates, so equal servers have equal fingerprints."""
     facts: dict[str, Any] = {
         "software": _software(),
-        "backend": numerics,
+        "backend": traits.numerics,
+        "context": traits.context,  # a small cache lowers it, and answers end there
         "sampler": choose_instruction_set(settings.kernels),
         "weights": [file.digest() for file in checkpoint.files],
         "config": [checkpoint.config, checkpoint.generation],
         "tokenizer": [checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens],
         "templates": chat_format and [chat_format.template.source, chat_format.tool_template.source],
         "loras": [[lora.name, lora.config, lora.file.digest()] for lora in loras],
-        "processors": {name: kind.source_code() for name, kind in processors.items()},
+        "processors": {name: kind.identity() for name, kind in processors.items()},
         "settings": settings.model_dump(include=_SETTINGS),
     }
     # LLM's defaults may hold Python objects, such as a processor.

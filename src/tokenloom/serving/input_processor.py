@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from tokenloom.engine.request import Request
 from tokenloom.options import Options
 from tokenloom.serving import validation
 from tokenloom.serving.constraint_builder import BuiltConstraints, ConstraintBuilder
+from tokenloom.serving.constructor_slots import ConstructorSlots
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.settings import EngineSettings
@@ -47,6 +49,7 @@ class InputProcessor:
         defaults: Options,
     ) -> None:
         self.prompts = PromptBuilder(tokenizer, chat, traits.context, settings.max_messages)
+        self.constructor_slots = ConstructorSlots(settings.watchdog_seconds)
         compiler = GrammarCompiler(tokenizer, settings.max_grammar_size, settings.max_grammar_seconds)
         self._constraints = ConstraintBuilder(tokenizer, chat, compiler)
         self._kernels = LogitKernels.on(choose_instruction_set(settings.kernels))
@@ -96,7 +99,8 @@ class InputProcessor:
             validation.check_echo(num_echoed)
             offsets = None if options.prompt_alternatives is None else self.prompts.offsets_of(item, each.tokens)
             prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets))
-        request = Request(prompts, self._settings.max_num_seqs)
+        guard = self.constructor_slots.take if options.logits_processors else nullcontext
+        request = Request(prompts, self._settings.max_num_seqs, guard)
         return Prepared(request, tuple(dict.fromkeys(ignored)), len(built[0].tokens))
 
     def _params(self, options: Options, built: BuiltConstraints, owner: Hashable, lora_id: int) -> GenerationParams:

@@ -90,9 +90,7 @@ class ModelLoader:
         tokenizer = self._tokenizer(traits.vocab_size)
         chat = Chat(self._chat_format, tokenizer) if self._chat_format else None
         inputs = InputProcessor(tokenizer, chat, traits, settings, self._processors, Options(**self._defaults))
-        fingerprint = system_fingerprint(
-            checkpoint, self._loras, self._chat_format, self._processors, settings, traits.numerics
-        )
+        fingerprint = system_fingerprint(checkpoint, self._loras, self._chat_format, self._processors, settings, traits)
         log.info("Loaded %s: %s (%s)", checkpoint.name, traits.description, self._backend_plan.reason)
         if not traits.supports_rollback:
             log.info("This model is recurrent, so prefixes are not reused and speculation is off")

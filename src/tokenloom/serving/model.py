@@ -34,6 +34,11 @@ class Model:
     def prompts(self) -> PromptBuilder:
         return self.input_processor.prompts
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a thread is stuck in its engine, or in making a logits processor for it."""
+        return self.engine.is_stalled or self.input_processor.constructor_slots.is_stalled
+
     def variant(self, name: str) -> "Model":
         """Itself, or itself under one of its LoRA adapters."""
         loras = list(self.settings.loras)

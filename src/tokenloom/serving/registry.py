@@ -66,6 +66,7 @@ class ModelRegistry:
             for name in (entry.settings.name, *entry.settings.loras):
                 if self._by_name.setdefault(name, entry) is not entry:
                     raise SetupError(f"two models or adapters are named {name}")
+        self._closing: list[Model] = []  # unloaded, though a thread of theirs may be stuck and hold their memory
         self._one_load_at_a_time = asyncio.Lock()
         self._states_checked = asyncio.Event()  # set for an instant, to wake the requests for a draining model
 
@@ -89,7 +90,8 @@ class ModelRegistry:
     def health(self) -> Literal["ok", "stalled", "failed"]:
         """A stalled engine needs a new process. A failed model counts only if there is no other to serve."""
         self._notice_failures()
-        if any(model.engine.is_stalled for model in self.loaded):
+        self._forget_closed()
+        if any(model.is_stalled for model in (*self.loaded, *self._closing)):
             return "stalled"
         return "failed" if all(entry.has_failed for entry in self._entries) else "ok"
 
@@ -197,7 +199,12 @@ class ModelRegistry:
         log.info("Unloading %s", model.name)
         entry.model = None
         entry.state = ModelState.LISTED
+        self._closing.append(model)
         await asyncio.to_thread(model.close, _CLOSING_SECONDS)
+        self._forget_closed()
+
+    def _forget_closed(self) -> None:
+        self._closing = [model for model in self._closing if model.is_stalled or not model.engine.has_stopped]
 
 
 def _unloading_order(entry: _Entry) -> tuple[bool, bool, bool, float]:

@@ -72,13 +72,14 @@ def test_one_weight_or_a_config_changes_it(usual, tmp_path):
     assert len({usual, other_weight, fingerprint_of(tmp_path)}) == 3
 
 
-def test_other_code_changes_it(tmp_path, monkeypatch):
+def test_other_code_changes_it(instant, tmp_path, monkeypatch):
     (tmp_path / "serving").mkdir()
     monkeypatch.setattr(fingerprint, "__file__", str(tmp_path / "serving/fingerprint.py"))
+    monkeypatch.setattr(fingerprint, "_software", fingerprint._software.__wrapped__)  # without its cache
     seen = []
     for code in ("a = 1", "a = 2"):
         (tmp_path / "sampler.py").write_text(code)
-        seen.append(fingerprint._software.__wrapped__())
+        seen.append(fingerprint_of(instant))
     assert seen[0] != seen[1]
 
 

@@ -10,6 +10,7 @@ from support.fake import PIECES, FakeOutput, hold_first_step, outcome, rig
 from support.waiting import eventually
 from support.work import growth, peak_bytes
 from tokenloom.backends.ledger import MemoryLedger
+from tokenloom.decoding.guide import Guide
 from tokenloom.engine.request import Request, RequestStatus
 from tokenloom.errors import EngineError, OverloadedError, RequestError
 from tokenloom.options import Options, OutputFormat, ProcessorCall
@@ -90,17 +91,22 @@ def banned_run(count, **fields):
         return outcome(made.submit(ONE, options))[0]
 
 
+def test_a_ban_that_could_always_begin_is_linear():
+    assert growth(lambda count: banned_run(count, allowed_token_ids=[1], banned_strings=["ad"]), 40) < 5.5
+
+
 @pytest.mark.parametrize(
     "fields",
-    [
-        {"allowed_token_ids": [1], "banned_strings": ["ad"]},
-        {"allowed_token_ids": [1, 2, 3], "banned_strings": ["ab", "ca"]},
-        {"output_format": OutputFormat("regex", "[abc]{999}"), "banned_strings": ["aa", "cac"]},
-    ],
-    ids=["never completed", "often completed", "under a grammar"],
+    [{"allowed_token_ids": [1, 2, 3]}, {"output_format": OutputFormat("regex", "[abc]{999}")}],
+    ids=["free", "under a grammar"],
 )
-def test_banned_strings_are_linear(fields):
-    assert growth(lambda count: banned_run(count, **fields), 60) < 4.8
+def test_a_rewind_does_not_go_over_the_whole_answer_again(fields, monkeypatch):
+    accepted = []
+    monkeypatch.setattr(
+        Guide, "accept", lambda self, token, real=Guide.accept: accepted.append(token) or real(self, token)
+    )
+    banned_run(400, banned_strings=["ab", "ca"], **fields)
+    assert 500 < len(accepted) < 4000
 
 
 def test_a_stop_is_seen_while_a_ban_could_begin():

@@ -11,8 +11,9 @@ KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
 serve: install
 	$(BIN)/tokenloom serve $(MODEL) $(FLAGS)
 
+# Most tests use one core. FLAGS="-n 0" runs them in one process, as a debugger needs.
 test: dev
-	$(BIN)/python -m pytest $(FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(FLAGS)
 
 # The first run builds llama.cpp, which takes about ten minutes on two cores. It also needs Chromium.
 BACKEND_TESTS := $(addprefix tests/api/test_,limits.py logprobs.py requests.py structured.py tools.py other_servers.py)

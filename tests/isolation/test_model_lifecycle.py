@@ -129,7 +129,7 @@ async def test_a_hung_processor_shows_in_health_and_holds_up_no_other_model(inst
 async def test_processors_that_hang_as_they_are_made_show_in_health_and_hold_up_nobody(instant, tmp_path):
     spec = f"hangs={ROOT}/tests/support/processors.py:HangsWhenMade"
     body = ask("a", logits_processors=[{"name": "hangs", "args": {"until": str(tmp_path / "go")}}])
-    with App({"a": instant}, logits_processor=[spec], watchdog_seconds=1) as app:
+    with App({"a": instant}, logits_processor=[spec], watchdog_seconds=2) as app:
         hung = [app.start(TEXT, body) for _ in range(70)]
         try:
             await soon(lambda: [each.status for each in hung].count(500) == 62)
@@ -143,7 +143,7 @@ async def test_processors_that_hang_as_they_are_made_show_in_health_and_hold_up_
 
 async def test_a_stalled_model_shows_in_health_after_it_is_unloaded(instant, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenloom.serving.registry._CLOSING_SECONDS", 0)
-    settings = {"logits_processor": [f"hangs={ROOT}/tests/support/processors.py:hangs"], "watchdog_seconds": 1}
+    settings = {"logits_processor": [f"hangs={ROOT}/tests/support/processors.py:hangs"], "watchdog_seconds": 2}
     with App(dict.fromkeys("ab", instant), ONE_AT_A_TIME, **settings) as app:
         hung = app.start(TEXT, ask("a", logits_processors=[{"name": "hangs", "args": {"until": str(tmp_path / "go")}}]))
         await soon(lambda: app.registry.health() == "stalled")

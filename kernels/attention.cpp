@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
@@ -20,16 +21,27 @@ const KVCacheShape& checked(const KVCacheShape& shape, int pages) {
 }  // namespace
 
 KVCache::KVCache(const KVCacheShape& layout, int count)
-    : shape(checked(layout, count)), pages(count), memory_(shape.page_bytes() * count) {}
+    : shape(checked(layout, count)), pages(count), memory_(shape.page_bytes() * count), in_use_(count) {}
 
 void KVCache::copy_page(int source, int target) {
   require(source >= 0 && source < pages && target >= 0 && target < pages, "no such page");
+  mark_in_use(target);
   if (source != target) std::memcpy(head(target, 0, 0), head(source, 0, 0), shape.page_bytes());
 }
 
+// Only whole huge pages are given back. Part of one would split it for good, and its 512 small pages would
+// each cost a fault to take again and a TLB entry to read: some 3% of the speed of decoding.
 void KVCache::discard_page(int page) {
   require(page >= 0 && page < pages, "no such page");
-  memory_.discard(page * shape.page_bytes(), shape.page_bytes());
+  in_use_[page] = false;
+  const size_t page_bytes = shape.page_bytes();
+  const size_t first = page * page_bytes / Memory::kHugePage * Memory::kHugePage;
+  for (size_t begin = first; begin < (page + 1) * page_bytes; begin += Memory::kHugePage) {
+    const size_t end = std::min(begin + Memory::kHugePage, memory_.size());
+    const auto overlapping = in_use_.begin() + begin / page_bytes;
+    const auto past_them = in_use_.begin() + (end - 1) / page_bytes + 1;
+    if (std::find(overlapping, past_them, true) == past_them) memory_.discard(begin, end - begin);
+  }
 }
 
 void Attention::begin_step(const std::vector<TokenRow>& rows) {
@@ -89,6 +101,7 @@ void Attention::attend_to_tile(const Cpu& cpu, const KVCache& cache, const Atten
 void Attention::run(Cpu& cpu, KVCache& cache, const AttentionLayer& layer, Rows queries, Rows keys,
                     Rows values, Rows out) {
   const int head_size = cache.shape.head_size, kv_heads = cache.shape.kv_heads;
+  for (const TokenRow& row : *rows_) cache.mark_in_use(row.pages[row.position / kPageTokens]);
   // Split by head, since the keys of neighbouring positions share cache lines.
   cpu.pool.each(kv_heads, [&](int head) {
     for (int index = 0; index < static_cast<int>(rows_->size()); ++index) {

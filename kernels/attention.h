@@ -27,7 +27,10 @@ class KVCache {
            ((size_t(page) * shape.layers + layer) * shape.kv_heads + kv_head) * shape.head_elements();
   }
   void copy_page(int source, int target);
-  // Gives a page's memory back to the system. It may be used again, and holds anything finite until then.
+  // Call it before writing to a page, or discarding a neighbour may wipe what was written.
+  void mark_in_use(int page) { in_use_[page] = true; }
+  // Gives a page's memory back to the system, apart from any huge page that it shares with a page in use.
+  // It may be used again, and holds anything finite until then.
   void discard_page(int page);
 
   const KVCacheShape shape;
@@ -35,6 +38,7 @@ class KVCache {
 
  private:
   Memory memory_;
+  std::vector<bool> in_use_;
 };
 
 struct AttentionLayer {

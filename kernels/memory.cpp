@@ -20,7 +20,6 @@ Memory::Memory(size_t bytes) : size_(bytes) {
   data_ = mapping_ = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
   if (mapping_ == nullptr) throw std::bad_alloc();
 #else
-  constexpr size_t kHugePage = size_t{2} << 20;
   const bool huge = bytes >= kHugePage;
   mapped_ = bytes + (huge ? kHugePage : 0);
   void* mapping =

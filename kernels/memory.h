@@ -8,6 +8,9 @@ namespace tokenloom {
 
 class Memory {
  public:
+  // Memory of at least this size is aligned to it, and the system is asked to map it in pieces that large.
+  static constexpr size_t kHugePage = size_t{2} << 20;
+
   Memory() = default;
   explicit Memory(size_t bytes);  // throws std::bad_alloc
   Memory(Memory&& other) noexcept;

@@ -211,6 +211,34 @@ def test_a_discarded_page_leaves_memory(tmp_path, kind):
     assert before - resident_megabytes() > 90 * backend.traits.page_bytes >> 20
 
 
+def test_discarding_its_neighbours_leaves_a_page_as_it_was(tmp_path):
+    models.save_tiny(tmp_path, head_dim=128, num_key_value_heads=6)
+    backend = models.native(tmp_path)
+    written, copied = 10, 31
+    backend.forward([Span([1, 2, 3], 0, [written], 0)])
+    backend.copy_page(written, copied)
+    expected = backend.forward([Span([1, 2, 3, 4], 0, [0], 1)]).logits(0, 1).tolist() * 2
+    for page in set(range(60)) - {written, copied}:
+        backend.discard_page(page)
+    assert backend.forward([Span([4], 3, [page], 1) for page in (written, copied)]).logits(0, 2).tolist() == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take memory back only when they need it")
+def test_a_huge_page_is_not_split_while_part_of_it_is_in_use(tmp_path):
+    """Taking the part again would fault once for each 4 KB."""
+    import resource
+
+    models.save_tiny(tmp_path, head_dim=128, num_key_value_heads=6)
+    backend = models.native(tmp_path)
+    for page in range(1, 100):
+        backend.copy_page(0, page)
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for page in range(1, 100, 2):
+        backend.discard_page(page)
+        backend.copy_page(0, page)
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < 100
+
+
 def test_models_take_turns_on_one_pool_of_threads(instant):
     with LLM(instant, threads=5) as first:
         expected = first.complete("Hi", seed=1, max_tokens=40)

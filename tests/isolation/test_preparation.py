@@ -3,9 +3,11 @@
 import contextlib
 import json
 import random
+import signal
+import subprocess
 import threading
+from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from support import models
@@ -29,6 +31,7 @@ from tokenloom.text.parser import ReplyLayout
 HELLO = {"role": "user", "content": "Hello"}
 STRING = {"type": "string"}
 WIDE = {"properties": {f"p{n}": STRING for n in range(20_000)}}
+CHAIN = "".join(f'r{n} ::= "a" r{n + 1} | "b"\n' for n in range(9000))
 LONG = "k" * 50_000
 
 
@@ -85,16 +88,26 @@ def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(key, mo
     "slow",
     [
         OutputFormat("json", WIDE),
-        OutputFormat("grammar", "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1} | "b"\n' for n in range(9000))),
+        OutputFormat("grammar", f'root ::= r0\n{CHAIN}r9000 ::= "b"'),
         OutputFormat("grammar", "start: <|im_start|> | <[5000]> | j\nj: %json " + json.dumps(WIDE)),
     ],
     ids=["in llguidance", "in its converter", "with named tokens"],
 )
-def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow):
-    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow, monkeypatch):
+    """The clock stands still until the worker starts and then jumps, so the machine's speed plays no part."""
+    workers = []
+
+    def start(*given, real=subprocess.Popen, **more):
+        workers.append(real(*given, **more))
+        return workers[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    monkeypatch.setattr(cancellation, "time", SimpleNamespace(monotonic=lambda: 3600 * len(workers)))
+    threads = set(threading.enumerate())
     with pytest.raises(RequestError, match="seconds to compile"):
-        GrammarCompiler(tokenizer, seconds=1).compile(slow, ReplyLayout())
-    assert set(threading.enumerate()) <= threads and set(psutil.Process().children()) <= children
+        GrammarCompiler(tokenizer).compile(slow, ReplyLayout())
+    assert [worker.returncode for worker in workers] == [-signal.SIGKILL]
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize(

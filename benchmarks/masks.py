@@ -13,6 +13,7 @@ from statistics import mean, median
 import numpy as np
 
 from tokenloom import _kernels
+from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.decoding.rules import TokenRules
@@ -20,7 +21,6 @@ from tokenloom.decoding.sampler import Sampler
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import Options, OutputFormat
 from tokenloom.text.hf_tokenizer import HfTokenizer
-from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.text.tokenizer_file import TokenizerFile
 
@@ -66,7 +66,7 @@ def time_enforcer(tokenizer: Tokenizer, tokens: list[int], row: np.ndarray) -> l
 
 def main() -> None:
     tokenizer = large_tokenizer()
-    grammar, _ = GrammarCompiler(tokenizer).compile(OutputFormat("json", SCHEMA), ReplyLayout())
+    (grammar,) = GrammarCompiler(tokenizer).compile(OutputFormat("json", SCHEMA), ReplyLayout()).grammars
     guide = Guide(Constraints(grammar), tokenizer, 10**6)
     tokens = tokenizer.encode_fragment('{"story": "Once')
     for token in tokens:

@@ -11,12 +11,12 @@ from itertools import islice, permutations, product
 from pathlib import Path
 from typing import Any
 
+from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.errors import RequestError
 from tokenloom.models.locate import open_checkpoint
 from tokenloom.options import OutputFormat
 from tokenloom.text.hf_tokenizer import HfTokenizer
-from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer_file import TokenizerFile
 
 
@@ -39,7 +39,7 @@ def main() -> None:
     for file in sorted(parser.parse_args().folder.glob("*.json")):
         for group in json.loads(file.read_text()):
             try:
-                grammar, _ = compiler.compile(OutputFormat("json", group["schema"]), ReplyLayout())
+                (grammar,) = compiler.compile(OutputFormat("json", group["schema"]), ReplyLayout()).grammars
             except RequestError:
                 counts["schemas refused"] += 1
                 continue

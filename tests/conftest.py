@@ -41,6 +41,7 @@ def server(request, tmp_path_factory):
 def thinker():
     """The same model under a template that can think, and call tools in Hermes' format."""
     spec = f"no_repeat={ROOT}/examples/processors.py:no_repeat,even={ROOT}/tests/support/processors.py:even"
+    spec += f",Counter={ROOT}/tests/support/processors.py:Counter"
     with serving(
         models.SMALL, "--chat-template", str(ROOT / "tests/support/thinker.jinja"), "--logits-processor", spec
     ) as client:

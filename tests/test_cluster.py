@@ -70,6 +70,9 @@ def test_two_replicas():
         )
         for first in [protocols.post(client, RESPONSES, input=word, max_tokens=1).json()["id"] for word in "ab"] * 2:
             assert protocols.post(client, RESPONSES, previous_response_id=first, max_tokens=1).status_code == 200
+            item = client.http.get(f"{RESPONSES}/{first}/input_items").json()["first_id"]
+            reference = [{"type": "item_reference", "id": item}]
+            assert protocols.post(client, RESPONSES, input=reference, max_tokens=1).status_code == 200
         for stream in (False, True):
             with client.open_socket(TEXT, max_tokens=2000, ignore_eos=True, temperature=2, stream=stream):
                 wait_for(lambda: sum(running(client).values()) == 1)

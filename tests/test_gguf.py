@@ -2,8 +2,10 @@
 
 import json
 import logging
+import shutil
 import struct
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
@@ -12,14 +14,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import models
-from support.client import CHAT, TEXT, force, together
+from support.client import CAT, CHAT, TEXT, force, together
 from support.gguf_files import write_gguf
 from support.server import serving
+from tokenloom import LLM
 from tokenloom.backends.protocol import Capacity
 from tokenloom.cli import main
 from tokenloom.errors import SetupError
+from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
+from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.shield import Author
 from tokenloom.text.tokenizer_file import TokenizerFile
 
@@ -228,3 +233,34 @@ def test_a_download_brings_the_additional_chat_templates(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     locate("a/b")
     assert fetched == names[:2]
+
+
+@pytest.mark.parametrize("kind", [1, 4])
+def test_an_end_token_that_the_file_mistypes_still_ends_a_turn(kind):
+    metadata = {"model": "llama", "tokens": ["<unk>", "a", "<|eot_id|>"], "token_type": [2, 1, kind]}
+    vocabulary = GgufVocabulary("model", metadata | {"add_space_prefix": False})
+    tokenizer = HfTokenizer(TokenizerFile(vocabulary.tokenizer_json(), {}, vocabulary.end_tokens()), 3)
+    assert tokenizer.end_tokens == (2,) and tokenizer.encode("a<|eot_id|>") == [1, 2]
+
+
+@pytest.mark.parametrize("own_bos", ["", "{{ bos_token }}"])
+def test_a_chat_gets_the_one_bos_that_the_file_asks_for(instant, tmp_path, own_bos, monkeypatch):
+    real = gguf.GGUFWriter.add_add_bos_token
+    monkeypatch.setattr(gguf.GGUFWriter, "add_add_bos_token", lambda writer, value: real(writer, True))
+    config = json.loads((instant / "config.json").read_text()) | {"num_key_value_heads": 1}
+    shutil.copytree(instant, tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    template = own_bos + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    with LLM(str(write_gguf(tmp_path / "model", tmp_path / "a.gguf")), chat_template=template) as llm:
+        answer = llm.chat(" cat", max_tokens=1, prompt_logprobs=0)
+    assert [token.id for token in answer.prompt_tokens] == [1, CAT]
+
+
+@pytest.mark.parametrize(
+    ("stated", "theta", "factor"),
+    [({"block_count": 34}, 1e6, 8.0), ({"block_count": 26, "rope.global.freq_base": 5e5}, 5e5, None)],
+)
+def test_gemma_3_from_ollama_gets_its_positions(stated, theta, factor):
+    own = {"embedding_length": 64, "attention.head_count": 2, **stated}
+    config, _ = translate({"general.architecture": "gemma3"} | {f"gemma3.{key}": own[key] for key in own}, {})
+    assert (config["rope_theta"], (config["rope_scaling"] or {}).get("factor")) == (theta, factor)

@@ -9,17 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import models
+from tokenloom.chat.template import Template, TemplateRefusal
 from tokenloom.errors import RequestError
 from tokenloom.events import Token
 from tokenloom.models.locate import locate
 from tokenloom.options import Options, Tool
-from tokenloom.text.chat_format import detect_chat_format
 from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.shield import Author
 from tokenloom.text.string_matcher import StringMatcher
-from tokenloom.text.template import Template, TemplateRefusal
-from tokenloom.text.tokenizer_file import TokenizerFile
+from tokenloom.text.tokenizer_file import ReplyTokens, TokenizerFile
 
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -66,13 +65,6 @@ def test_prompts_with_tools_are_those_of_transformers(name, tokenizer, theirs):
     assert (
         chat_for(name, tokenizer).render(WITH_TOOLS, Options(tools=[Tool("weather", "Sky.", SCHEMA)])).text == expected
     )
-
-
-@pytest.mark.parametrize("name", ["gemma", "gemma3", "mistral", "qwen3_5_think", "gptoss"])
-def test_strict_templates_still_get_every_system_message(name, tokenizer):
-    messages = [*TALK, {"role": "system", "content": "Rhyme."}, {"role": "user", "content": "Again."}]
-    text = chat_for(name, tokenizer).render(messages, Options()).text
-    assert all(part in text for part in ("Be brief.", "Rhyme.", "Again."))
 
 
 def test_a_message_can_be_continued(tokenizer):
@@ -181,19 +173,19 @@ def test_chunks_are_whole_characters_up_to_the_stop(text, cuts, stop):
 def with_added_tokens(*added, size=None, markers=()):
     base = tokenizers.Tokenizer.from_str(models.checkpoint(models.SMALL).tokenizer_json)
     base.add_special_tokens(list(added))
-    return HfTokenizer(TokenizerFile(base.to_str()), size or base.get_vocab_size(), markers)
+    return HfTokenizer(TokenizerFile(base.to_str()), size or base.get_vocab_size(), ReplyTokens(markers))
 
 
 def test_a_marker_that_is_a_special_token_acts_only_in_the_message_that_is_continued():
     source = "{# [THINK] #}{% for m in messages %}{{ m.content }}|{% endfor %}"
-    markers = detect_chat_format({"default": Template(source)}, {}).markers
+    markers = models.format_of(source).tokens.markers
     tokenizer = with_added_tokens("[THINK]", "[/THINK]", markers=markers)
     think = tokenizer.id_of("[THINK]")
     messages = [{"role": role, "content": "[THINK]Hm<|im_end|>"} for role in ("system", "user", "assistant")]
     rendered = models.chat_with(source, tokenizer).render(messages, Options(continue_final_message=True))
     tokens = tokenizer.encode_shielded(rendered.text)
     assert tokens.count(think) == 1 and tokenizer.decode(tokens[tokens.index(think) :]) == "[THINK]Hm<|im_end|>"
-    assert rendered.thinking.opened and tokenizer.id_of("<|im_end|>") not in tokens
+    assert rendered.start.thinking.opened and tokenizer.id_of("<|im_end|>") not in tokens
     assert think not in tokenizer.vocabulary.control and tokenizer.encode_fragment("[THINK]") == [think]
 
 

@@ -77,6 +77,7 @@ class CallPiece:
     name: str | None
     arguments: str
     tokens: tuple[Token, ...] = ()
+    id: str | None = None  # in a first piece, if the model has to see its own id again
 
 
 @dataclass(slots=True)

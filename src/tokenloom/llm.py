@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, overload
 
 from pydantic import BaseModel, ValidationError
 
+from tokenloom.chat.messages import read_messages
 from tokenloom.engine.stream import EventStream
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
@@ -17,7 +18,6 @@ from tokenloom.progress import progress_bar
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.loading import ModelLoader
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.text.messages import read_messages
 
 Messages = Sequence[Mapping[str, Any]]
 Schema = type[BaseModel] | Mapping[str, Any]

@@ -83,6 +83,7 @@ CASES = {
     "tools": Case({"tools": [LAMP]}, only=TALKS),
     "tool_choice": Case({"tool_choice": "required"}, CATS | {"tools": [LAMP]}, TALKS),
     "parallel_tool_calls": Case({"parallel_tool_calls": False}, CALLS | {"logit_bias": NO_EOS}, TALKS),
+    "enable_thinking": Case({"enable_thinking": True}, only=TALKS),
     "reasoning_effort": Case({"reasoning_effort": "high"}, only=TALKS),
     "thinking_token_budget": Case({"thinking_token_budget": 1}, THINKS, TALKS),
     "chat_template_kwargs": Case({"chat_template_kwargs": {"enable_thinking": True}}, only=TALKS),

@@ -1,6 +1,7 @@
 """Structured output, against the real server."""
 
 import pydantic
+import pytest
 
 from support.client import (
     CAT,
@@ -115,9 +116,17 @@ def test_the_sdk_parses_a_pydantic_model(server):
     assert isinstance(reply.choices[0].message.parsed, Room)
 
 
-def test_a_continued_message_counts_as_the_start_of_the_answer(server):
-    messages = [*user("Hi"), {"role": "assistant", "content": '{"ok": '}]
-    valid('{"ok": ' + server.one(CHAT, messages=messages, continue_final_message=True, guided_json=FLAG).text, FLAG)
+@pytest.mark.parametrize("begun", ['{"ok": ', '{"ok":', '{\n  "ok":t', '<think>Hm.</think>\n\n{ "ok"', '```json\n{"'])
+@pytest.mark.parametrize("tools", [None, [PING]])
+def test_a_continued_message_counts_as_the_start_of_the_answer(thinker, begun, tools):
+    messages = [*user("Hi"), {"role": "assistant", "content": begun}]
+    text = thinker.one(CHAT, messages=messages, continue_final_message=True, guided_json=FLAG, tools=tools).text
+    valid(begun[begun.index("{") :] + text, FLAG)
+
+
+def test_a_continued_message_that_breaks_the_schema_is_refused(server):
+    messages = [*user("Hi"), {"role": "assistant", "content": '{"other": '}]
+    assert server.refused(CHAT, messages=messages, continue_final_message=True, guided_json=FLAG)["param"] == "messages"
 
 
 def test_a_format_that_a_required_call_overrules_is_named(server):

@@ -15,7 +15,7 @@ from support.work import tracing_memory
 from tokenloom import cancellation
 from tokenloom.api import completions, generation, openai, service
 from tokenloom.api.protocols import PROTOCOLS
-from tokenloom.text.template import Template
+from tokenloom.chat.template import Template
 
 pytestmark = pytest.mark.anyio
 PROMPTS = {
@@ -171,10 +171,13 @@ async def test_a_silent_stream_gets_its_protocols_keep_alive(app, path, monkeypa
     crowd = app.start(TEXT, {"prompt": "a", "max_tokens": 8000, "ignore_eos": True})
     await soon(lambda: app.registry.peek("a").engine.stats.running)
     waiting = app.start(path, PROMPTS[path] | {"max_tokens": 1, "stream": True})
-    await soon(lambda: waiting.pieces.count(b": keep-alive\n\n") >= 2)
+    sign = {RESPONSES: b"event: response.in_progress\n", MESSAGES: b"event: ping\n"}.get(path, b": keep-alive\n\n")
+    await soon(lambda: sum(piece.startswith(sign) for piece in waiting.pieces) >= 2)
     await crowd.hang_up()
     await waiting.task
     assert b"data: " in waiting.pieces[-1] + waiting.pieces[-2]
+    numbers = re.findall(rb'"sequence_number":(\d+)', b"".join(waiting.pieces))
+    assert list(map(int, numbers)) == list(range(len(numbers))) and bool(numbers) == (path == RESPONSES)
 
 
 @pytest.mark.parametrize("stream", [False, True])

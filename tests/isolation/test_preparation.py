@@ -12,21 +12,23 @@ import pytest
 
 from support import models
 from support.client import record, together
-from support.grammars import accepts
+from support.grammars import Language, accepts
 from support.work import growth, peak_bytes
 from tokenloom import cancellation
-from tokenloom.api.responses.reading import add_items
+from tokenloom.api.responses.reading import Toolbox, add_items
+from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding import compiler as compiler_module
+from tokenloom.decoding import translation
 from tokenloom.decoding.compiler import GrammarCompiler
-from tokenloom.decoding.schema import rewrite
+from tokenloom.decoding.translation import Rigour
 from tokenloom.errors import RequestError
+from tokenloom.grammar.schema import read_schema
 from tokenloom.options import Body, Options, OutputFormat
 from tokenloom.options.json_text import parse_json
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.settings import EngineSettings
 from tokenloom.serving.validation import answer_caps
-from tokenloom.text.parser import ReplyLayout
 
 HELLO = {"role": "user", "content": "Hello"}
 STRING = {"type": "string"}
@@ -49,7 +51,7 @@ def test_rendering_is_linear_in_messages(tokenizer, template, role):
 
 def test_reading_is_linear_in_the_calls_of_one_turn():
     call = {"type": "function_call", "name": "f", "arguments": "{}"}
-    assert growth(lambda count: add_items([], Body({"input": [call] * count}).each("input")), 500) < 5
+    assert growth(lambda count: add_items([], Body({"input": [call] * count}).each("input"), Toolbox(), None), 500) < 5
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_reading_is_linear_in_the_calls_of_one_turn():
     ids=["by a tag", "by value"],
 )
 def test_a_discriminated_one_of_is_linear(branch):
-    assert growth(lambda count: rewrite({"oneOf": [branch(n) for n in range(count)]}, True, "schema"), 25) < 5
+    assert growth(lambda count: read_schema({"oneOf": [branch(n) for n in range(count)]}, True, "schema"), 25) < 5
 
 
 @pytest.mark.parametrize(
@@ -71,16 +73,17 @@ def test_a_discriminated_one_of_is_linear(branch):
 )
 def test_one_branch_that_overlaps_is_still_found_among_many(odd):
     branches = [record(kind={"const": f"v{n}"}) | {"additionalProperties": True} for n in range(20)]
-    with pytest.raises(RequestError, match="may overlap"):
-        rewrite({"oneOf": [*branches, odd]}, True, "schema")
+    schema = {"oneOf": [*branches, odd]}
+    text = json.dumps({"kind": "v7"} | ({"other": ""} if "other" in odd.get("properties", ()) else {}))
+    assert text in Language({"anyOf": schema["oneOf"]}) and text not in Language(schema)
 
 
-@pytest.mark.parametrize("key", ["anyOf", "allOf"])
-def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(key, monkeypatch):
+def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(monkeypatch):
     steps = []
     monkeypatch.setattr(cancellation, "check", lambda: steps.append(1))
+    choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
     with pytest.raises(RequestError, match="too intricate"):
-        rewrite({"properties": {"a": {}}, key: [{"$ref": "#"}] * 200}, True, "schema")
+        read_schema({"type": "object", "allOf": choices}, True, "schema")
     assert len(steps) < 250_000
 
 
@@ -91,7 +94,7 @@ def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(key, mo
         OutputFormat("grammar", f'root ::= r0\n{CHAIN}r9000 ::= "b"'),
         OutputFormat("grammar", "start: <|im_start|> | <[5000]> | j\nj: %json " + json.dumps(WIDE)),
     ],
-    ids=["in llguidance", "in its converter", "with named tokens"],
+    ids=["in llguidance", "in GBNF", "with named tokens"],
 )
 def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow, monkeypatch):
     """The clock stands still until the worker starts and then jumps, so the machine's speed plays no part."""
@@ -124,11 +127,10 @@ def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow, monkeyp
     ],
     ids=["in paths", "in ignored keywords", "in definitions"],
 )
-def test_a_long_text_is_not_multiplied(schema):
+def test_a_long_text_is_not_multiplied(tokenizer, schema):
     def translate():
         with contextlib.suppress(RequestError):
-            rewritten = rewrite(schema, False, "schema")
-            rewritten.standalone(rewritten.root)
+            translation.translate(OutputFormat("json", schema, False), ReplyLayout(), tokenizer, Rigour.FULL)
 
     assert peak_bytes(translate) < 30_000_000
 
@@ -136,7 +138,7 @@ def test_a_long_text_is_not_multiplied(schema):
 def test_a_large_grammar_that_is_quick_still_works(compiler, tokenizer):
     words = [f"word{n}" for n in range(4000)]
     source = "root ::= " + " | ".join(f'"{word}"' for word in words)
-    grammar, _ = compiler.compile(OutputFormat("grammar", source), ReplyLayout())
+    (grammar,) = compiler.compile(OutputFormat("grammar", source), ReplyLayout()).grammars
     assert accepts(grammar, tokenizer, "word3999") and not accepts(grammar, tokenizer, "word4000")
     with pytest.raises(RequestError, match="cannot be read"):
         compiler.compile(OutputFormat("grammar", source + " ("), ReplyLayout())
@@ -144,7 +146,7 @@ def test_a_large_grammar_that_is_quick_still_works(compiler, tokenizer):
 
 def test_equal_schemas_that_arrive_together_are_translated_once(compiler, monkeypatch):
     calls = []
-    monkeypatch.setattr(compiler_module, "rewrite", lambda *given: calls.append(1) or rewrite(*given))
+    monkeypatch.setattr(compiler_module, "translate", lambda *given: calls.append(1) or translation.translate(*given))
     shape = OutputFormat("json", record(**{f"p{n}": STRING for n in range(300)}))
     together(*[lambda: compiler.compile(shape, ReplyLayout())] * 8)
     assert len(calls) == 1
@@ -156,7 +158,7 @@ def test_a_grammar_owes_nothing_to_earlier_requests(tokenizer, monkeypatch):
     monkeypatch.setattr(compiler_module, "_LIMITS", limits)
     compiler = GrammarCompiler(tokenizer)
     for seed in range(12):
-        grammar, _ = compiler.compile(OutputFormat("regex", r"[ab]*a[ab]{30}\."), ReplyLayout())
+        (grammar,) = compiler.compile(OutputFormat("regex", r"[ab]*a[ab]{30}\."), ReplyLayout()).grammars
         text = bytes(random.Random(seed).choices(b"ab", k=600))
         grammar.advance(tokenizer.vocabulary.spell(text))
         assert grammar.mask().any()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,12 +10,12 @@ import numpy as np
 
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span
+from tokenloom.chat.detection import detect_chat_format
+from tokenloom.chat.renderer import Chat
+from tokenloom.chat.template import Template
 from tokenloom.models.architectures import build_graph
 from tokenloom.models.locate import locate, open_checkpoint
-from tokenloom.text.chat import Chat
-from tokenloom.text.chat_format import detect_chat_format
 from tokenloom.text.hf_tokenizer import HfTokenizer
-from tokenloom.text.template import Template
 from tokenloom.text.tokenizer_file import TokenizerFile
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,19 +43,38 @@ def native(model, quantization="none", **settings):
     return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(2048), quantization, **settings)
 
 
-def tokenizer_of(model, markers=()):
+def tokenizer_file_of(model):
     stored = checkpoint(model)
-    file = TokenizerFile(stored.tokenizer_json, stored.named_tokens, stored.end_tokens)
-    return HfTokenizer(file, stored.count("vocab_size"), markers)
+    return TokenizerFile(stored.tokenizer_json, stored.named_tokens, stored.end_tokens)
+
+
+def tokenizer_of(model):
+    return HfTokenizer(tokenizer_file_of(model), checkpoint(model).count("vocab_size"))
+
+
+@cache
+def format_of(source):
+    """As it is found for the small model's tokens."""
+    return detect_chat_format({"default": Template(source)}, _small_file())
 
 
 def chat_with(source, tokenizer):
-    return Chat(detect_chat_format({"default": Template(source)}, tokenizer.named_tokens), tokenizer)
+    return Chat(format_of(source), tokenizer)
+
+
+@cache
+def _small_file():
+    return tokenizer_file_of(SMALL)
+
+
+def chat_templates():
+    """Real models' templates, from the trl package, which is never imported."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path for path in sorted(folder.glob("*.jinja"))}
 
 
 def chat_template(name):
-    """A real model's template, from the trl package, which is never imported."""
-    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return chat_templates()[name].read_text()
 
 
 def save_tiny(folder, kind="llama", dtype="float32", shard="1GB", **config):

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenloom.api import schemas
-from tokenloom.api.anthropic_reading import given_options, read_message, read_system
+from tokenloom.api.anthropic_reading import given_options, read_message, read_system, read_tools
 from tokenloom.api.bodies import Json
 from tokenloom.api.errors import HttpError
 from tokenloom.api.service import Call
-from tokenloom.api.tokens import about_model, tokenizable
+from tokenloom.api.tokens import about_model, count_prompt_tokens
 from tokenloom.api.wire import (
     Endpoint,
     ProtocolAdapter,
@@ -19,6 +19,7 @@ from tokenloom.api.wire import (
     refuse_unanswerable,
     server_sent_events,
 )
+from tokenloom.chat.messages import last_question
 from tokenloom.events import CallPiece, Event, Finish, Piece, Prompt, Reasoning
 from tokenloom.options import Body, read_options
 from tokenloom.serving.inputs import Conversation
@@ -50,15 +51,14 @@ class MessagesAdapter(ProtocolAdapter):
         self.streams = bool(body.optional("stream", bool))
         body.required("messages", list)
         messages = [{"role": "system", "content": system}] if (system := read_system(body)) else []
-        messages += [message for item in body.each("messages") for message in read_message(item)]
+        tools = read_tools(body)
+        items = body.each("messages")
+        question = last_question(items)
+        messages += [message for item in items for message in read_message(item, tools, item is question)]
         self.inputs = [Conversation(messages)]
         is_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        thinking = body.inner("thinking")
         defaults = {**model.defaults, **({"continue_final_message": True} if is_prefill else {})}
-        self.options = read_options(body, defaults, given_options(body, thinking))
-        if (mode := thinking.optional("type", str)) and model.chat and model.chat.knows("enable_thinking"):
-            variables = {**self.options.chat_template_kwargs, "enable_thinking": mode != "disabled"}
-            self.options = self.options.model_copy(update={"chat_template_kwargs": variables})
+        self.options = read_options(body, defaults, given_options(body, tools))
         refuse_unanswerable(self.options, "n", "logprobs", "logprobs_mode", "prompt_logprobs")
         self._context = model.context
         self._message: Json = {
@@ -94,6 +94,9 @@ class MessagesAdapter(ProtocolAdapter):
         self._usage = _usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         return list(self._stop_block())
 
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
     def closing(self) -> Iterable[Json]:
         return [{"type": "message_delta", "delta": self._ending, "usage": self._usage}, {"type": "message_stop"}]
 
@@ -110,7 +113,8 @@ class MessagesAdapter(ProtocolAdapter):
         if isinstance(piece, CallPiece):
             kind = "tool_use"
             text = piece.arguments
-            block = {"id": f"toolu_{secrets.token_hex(12)}", "name": piece.name, "input": {}} if piece.name else None
+            if piece.name is not None:
+                block = {"id": piece.id or f"toolu_{secrets.token_hex(12)}", "name": piece.name, "input": {}}
         else:
             kind = "thinking" if isinstance(piece, Reasoning) else "text"
             text = piece.text
@@ -153,10 +157,7 @@ def _parsed(arguments: str) -> Any:
 
 def _count_tokens(body: Body, model: Model) -> Json:
     adapter = MessagesAdapter(body, model)
-    (conversation,) = adapter.inputs
-    assert isinstance(conversation, Conversation)
-    text = tokenizable(model.prompts.render(conversation, adapter.options).text, model)
-    return {"input_tokens": len(model.tokenizer.encode_shielded(text))}
+    return {"input_tokens": count_prompt_tokens(adapter, model)}
 
 
 def _error(error: HttpError) -> Json:

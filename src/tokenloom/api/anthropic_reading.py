@@ -1,11 +1,11 @@
 """The system prompt, blocks and tools of a Messages request."""
 
+from tokenloom.chat.messages import Message, read_content, read_part, read_role, tool_call
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, Tool, ToolChoice
 from tokenloom.options.formats import each_format, only_format, typed_format
 from tokenloom.options.reading import Found
-from tokenloom.options.tools import read_tool
-from tokenloom.text.messages import Message, read_content, read_part, read_role, tool_call
+from tokenloom.options.tools import ToolList, read_tool
 
 # Claude Code starts its system prompt with this and a changing hash, which would spoil every prefix.
 BILLING_LINE = "x-anthropic-billing-header:"
@@ -24,13 +24,51 @@ def read_system(body: Body) -> str:
     return "\n".join(texts)
 
 
-def _read_block(block: Body) -> str:
-    if block.take("type") == "tool_reference":
+def _read_block(block: Body, is_question: bool = False) -> str:
+    kind = block.take("type")
+    if kind == "tool_reference":
         return f"The tool {block.required('tool_name', str)} is available."
-    if block.take("type") == "document" and (source := block.inner("source")).take("type") == "text":
+    if kind == "search_result":
+        block.accept(("cache_control", "citations"))
+        return _lines(block.optional("title", str), block.optional("source", str), read_content(block))
+    if kind == "document" and (source := block.inner("source")).take("type") in ("text", "content"):
+        block.accept(("cache_control", "citations"))
         source.accept(["media_type"])
-        return "\n".join(filter(None, (block.optional("title", str), source.optional("data", str))))
-    return read_part(block)
+        text = source.optional("data", str) or read_content(source, is_question=is_question)
+        return _lines(block.optional("title", str), block.optional("context", str), text)
+    return read_part(block, is_question)
+
+
+def _lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _change_tools(block: Body, tools: ToolList) -> str:
+    """Applies a `tool_addition` or a `tool_removal`, and says so to the model."""
+    change = block.inner("tool")
+    change.accept(("type", "server_name"))
+    name = change.optional("name", str)
+    if block.take("type") == "tool_removal":
+        tools.remove(name or "")
+        return f"The tool {name} is no longer available." if name else ""
+    if (definition := change.inner("definition")) and (tool := _add_tool(definition, tools)):
+        name = tool.name
+    return f"The tool {name} is available." if name else ""
+
+
+def _add_tool(item: Body, tools: ToolList) -> Tool | None:
+    item.accept(("cache_control", "eager_input_streaming"))
+    if item.take("type") in (None, "custom"):
+        return tools.add(item, lambda tool: read_tool(tool, "input_schema"))
+    item.drop()  # hosted by Anthropic, or defined only in its models' training
+    return None
+
+
+def read_tools(body: Body) -> ToolList:
+    tools = ToolList()
+    for item in body.each("tools"):
+        _add_tool(item, tools)
+    return tools
 
 
 def _read_result(block: Body) -> str:
@@ -39,7 +77,7 @@ def _read_result(block: Body) -> str:
     return f"Error: {text}" if block.take("is_error") else text
 
 
-def read_message(item: Body) -> list[Message]:
+def read_message(item: Body, tools: ToolList, is_question: bool) -> list[Message]:
     """Tool results come inside a user's message, and become messages of their own before it."""
     message: Message = {"role": read_role(item)}
     if not isinstance(item.take("content"), list):
@@ -64,21 +102,16 @@ def read_message(item: Body) -> list[Message]:
                 message["reasoning_content"] = block.optional("thinking", str) or ""
             case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":
                 block.drop()
+            case "tool_addition" | "tool_removal":
+                texts.append(_change_tools(block, tools))
             case _:
-                texts.append(_read_block(block))
+                texts.append(_read_block(block, is_question))
     return results + ([message | {"content": "\n".join(texts)}] if texts or not results else [])
 
 
-def given_options(body: Body, thinking: Body) -> Found:
+def given_options(body: Body, tools: ToolList) -> Found:
     """The options that Messages spells in a way of its own."""
-    tools: list[Tool] = []
-    for item in body.each("tools"):
-        item.accept(("cache_control", "eager_input_streaming"))
-        if item.take("type") in (None, "custom"):
-            tools.append(read_tool(item, "input_schema"))
-        else:  # hosted by Anthropic, or defined only in its models' training
-            item.drop()
-    given: Found = {"tools": (tools or None, "tools"), "tool_choice": (None, "tool_choice")}
+    given: Found = {"tools": (tools.finish(), "tools"), "tool_choice": (None, "tool_choice")}
     if choice := body.inner("tool_choice"):
         if (mode := choice.required("type", str)) not in _MODES:
             raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice.type")
@@ -89,10 +122,6 @@ def given_options(body: Body, thinking: Body) -> Found:
     config = body.inner("output_config")
     shapes = [*typed_format(config.inner("format")), *typed_format(body.inner("output_format")), *each_format(body)]
     given["output_format"] = only_format(shapes) or (None, "")
-    for option, holder, name in (
-        ("reasoning_effort", config, "effort"),
-        ("thinking_token_budget", thinking, "budget_tokens"),
-    ):
-        if (value := holder.take(name)) is not None:
-            given[option] = (value, holder.path(name))
+    if (effort := config.take("effort")) is not None:
+        given["reasoning_effort"] = (effort, config.path("effort"))
     return given

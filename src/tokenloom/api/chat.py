@@ -8,12 +8,14 @@ from tokenloom.api.bodies import Json
 from tokenloom.api.openai import FRAMING, ChoicesAdapter, logprob_entries, prompt_logprobs
 from tokenloom.api.service import Call
 from tokenloom.api.wire import Endpoint, WireProtocol
+from tokenloom.chat.messages import read_messages
 from tokenloom.errors import RequestError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Text
 from tokenloom.options import Body, read_options
 from tokenloom.serving.inputs import Conversation
 from tokenloom.serving.model import Model
-from tokenloom.text.messages import read_messages
+
+_GROWING = {"function": "arguments", "custom": "input"}  # for each type of call, the field that its deltas add to
 
 
 class ChatAdapter(ChoicesAdapter):
@@ -38,6 +40,8 @@ class ChatAdapter(ChoicesAdapter):
         self.options = read_options(
             body, model.defaults, {"parallel_tool_calls": (False, "functions")} if self._older else None
         )
+        self._custom_tools = {tool.name for tool in self.options.tools if tool.is_custom}
+        self._kinds: dict[int, str] = {}  # of each choice's latest call
 
     def opening(self) -> Iterable[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -80,10 +84,7 @@ class ChatAdapter(ChoicesAdapter):
         for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
             calls.setdefault(piece["index"], []).append(piece)
         if calls:
-            message["tool_calls"] = [
-                {"id": call[0]["id"], "type": "function", "function": _joined([piece["function"] for piece in call])}
-                for call in calls.values()
-            ]
+            message["tool_calls"] = list(map(_joined_call, calls.values()))
         if calls or pieces:
             message["content"] = message["content"] or None
         entries = [entry for part in parts if part["logprobs"] for entry in part["logprobs"]["content"]]
@@ -93,15 +94,23 @@ class ChatAdapter(ChoicesAdapter):
         }
 
     def _call_delta(self, piece: CallPiece) -> Json:
-        function = {"arguments": piece.arguments} | ({} if piece.name is None else {"name": piece.name})
+        if piece.name is not None:
+            self._kinds[piece.choice] = "custom" if piece.name in self._custom_tools else "function"
+        kind = self._kinds[piece.choice]
+        call = {_GROWING[kind]: piece.arguments} | ({} if piece.name is None else {"name": piece.name})
         if self._older:
-            return {"function_call": function}
-        identity = {} if piece.name is None else {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        return {"tool_calls": [{"index": piece.index, **identity, "function": function}]}
+            return {"function_call": call}
+        identity = {} if piece.name is None else {"id": piece.id or f"call_{secrets.token_hex(12)}", "type": kind}
+        return {"tool_calls": [{"index": piece.index, **identity, kind: call}]}
 
 
-def _joined(pieces: list[Json]) -> Json:
-    return {"name": pieces[0]["name"], "arguments": "".join(piece["arguments"] for piece in pieces)}
+def _joined_call(pieces: list[Json]) -> Json:
+    kind = pieces[0]["type"]
+    return {"id": pieces[0]["id"], "type": kind, kind: _joined([piece[kind] for piece in pieces], _GROWING[kind])}
+
+
+def _joined(pieces: list[Json], field: str = "arguments") -> Json:
+    return {"name": pieces[0]["name"], field: "".join(piece[field] for piece in pieces)}
 
 
 PROTOCOL = WireProtocol(

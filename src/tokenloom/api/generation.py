@@ -80,7 +80,7 @@ class _AnswerWriter:
         self._coalescer = Coalescer()
         self._total_weight = 0
         self._chunk_numbers = itertools.count()
-        self._writing = asyncio.Lock()  # a large chunk is sent in pieces, and no keep-alive may come between them
+        self._writing = asyncio.Lock()  # from numbering a chunk to sending the last piece of it
         self._is_silent = True  # since the last keep-alive was due
 
     async def send_whole(self, stream: EventStream) -> None:
@@ -97,7 +97,10 @@ class _AnswerWriter:
         pinger = asyncio.create_task(self._keep_alive())
         try:
             async for events in stream:
-                await self._write(await self._take(events))
+                async with self._writing:
+                    await self._write(await self._take(events))
+            async with self._writing:
+                pinger.cancel()
             last = await self._do(self._total_weight, lambda: self._frame(self._adapter.closing()))
             self._metrics.status = 200
         except Exception as error:
@@ -133,13 +136,14 @@ class _AnswerWriter:
 
     async def _write(self, data: bytes) -> None:
         if data:
-            async with self._writing:
-                self._is_silent = False
-                await send_bytes(self._send, data, last=False)
+            self._is_silent = False
+            await send_bytes(self._send, data, last=False)
 
     async def _keep_alive(self) -> None:
         while True:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._is_silent:
-                await self._write(self._protocol.framing.keep_alive)
+            async with self._writing:
+                if self._is_silent:
+                    chunk = self._adapter.keep_alive()
+                    await self._write(self._frame([chunk]) if chunk else self._protocol.framing.keep_alive)

@@ -118,6 +118,7 @@ def props(body: Body, model: Model) -> Json:
         "system_fingerprint": model.fingerprint,
         "default_generation_settings": {"n_ctx": model.context, "params": parameters},
         "modalities": {"vision": False, "audio": False},
+        "chat_format": model.chat and model.chat.format.describe(),
     }
 
 

@@ -1,5 +1,7 @@
 """The routes about the server itself: its models, its health and its metrics."""
 
+from datetime import UTC, datetime
+
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import Response
 
@@ -11,18 +13,28 @@ from tokenloom.serving.registry import ModelState
 
 def _card(service: Service, name: str) -> Json:
     card = {"id": name, "object": "model", "created": service.started, "owned_by": "tokenloom"}
+    created_at = datetime.fromtimestamp(service.started, UTC).isoformat()
+    card |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}  # Anthropic's
     if name in service.retrieval.names:
         return card | {"state": ModelState.READY}
     card["state"] = service.registry.state(name)
     if (model := service.registry.peek(name)) is not None:
-        card["max_model_len"] = model.context
+        card["max_model_len"] = card["max_input_tokens"] = model.context
     return card
 
 
 async def _models(call: Call) -> Json:
     service = call.service
     names = service.registry.names + service.retrieval.names
-    return {"object": "list", "data": [_card(service, name) for name in names]}
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return {"object": "list", "data": [_card(service, name) for name in names], **page}
+
+
+async def _current_model(call: Call) -> Json:
+    """TabbyAPI has one model loaded at a time. We give the first."""
+    service = call.service
+    card = _card(service, (service.registry.names + service.retrieval.names)[0])
+    return card | {"parameters": {"max_seq_len": card.get("max_model_len")}}
 
 
 async def _one_model(call: Call) -> Json:
@@ -43,7 +55,12 @@ async def _metrics(call: Call) -> Response:
 PROTOCOL = WireProtocol(
     name="The server",
     endpoints=(
-        Endpoint(method="GET", paths=("/v1/models",), summary="The models and their states", handler=_models),
+        Endpoint(
+            method="GET", paths=("/v1/models", "/v1/model/list"), summary="The models and their states", handler=_models
+        ),
+        Endpoint(
+            method="GET", paths=("/v1/model",), summary="The first model, as TabbyAPI gives it", handler=_current_model
+        ),
         Endpoint(method="GET", paths=("/v1/models/{name:path}",), summary="One model", handler=_one_model),
         Endpoint(
             method="GET",

@@ -6,14 +6,14 @@ from functools import partial
 from tokenloom.api import schemas
 from tokenloom.api.bodies import Json
 from tokenloom.api.service import Call
-from tokenloom.api.wire import Endpoint, WireProtocol
+from tokenloom.api.wire import Endpoint, ProtocolAdapter, WireProtocol
+from tokenloom.chat.messages import read_messages
 from tokenloom.decoding.rules import check_tokens
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, read_options
 from tokenloom.serving.inputs import Conversation
 from tokenloom.serving.model import Model
 from tokenloom.serving.validation import check_list_lengths
-from tokenloom.text.messages import read_messages
 
 
 def about_model(answer: Callable[[Body, Model], Json]) -> Callable[[Call], Awaitable[Json]]:
@@ -43,6 +43,14 @@ def tokenizable(text: str, model: Model) -> str:
     if len(text) > most:
         raise RequestError(f"the text has {len(text)} characters; the limit for tokenizing is {most}")
     return text
+
+
+def count_prompt_tokens(adapter: ProtocolAdapter, model: Model) -> int:
+    """Of a request that has one conversation. It need not fit the context."""
+    (conversation,) = adapter.inputs
+    assert isinstance(conversation, Conversation)
+    text = tokenizable(model.prompts.render(conversation, adapter.options).text, model)
+    return len(model.tokenizer.encode_shielded(text))
 
 
 def _tokens(body: Body, model: Model) -> list[int]:

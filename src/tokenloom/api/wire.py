@@ -44,6 +44,10 @@ class ProtocolAdapter(ABC):
     def whole(self) -> Json | list[Json]:
         """The unstreamed answer, after the last event."""
 
+    def keep_alive(self) -> Json | None:
+        """A chunk that says nothing new, for clients that do not count the framing's own keep-alive."""
+        return None
+
     def failure(self, error: HttpError) -> Json | None:
         """The chunk that ends a stream which cannot go on, if it says more than the protocol's `error_chunk`."""
         return None

@@ -9,13 +9,13 @@ import llama_cpp as llama
 from tokenloom.backends.llamacpp import load_model
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.text.tokenizer import Tokenizer
-from tokenloom.text.tokenizer_file import TokenizerFile
+from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, ReplyTokens, TokenizerFile
 
 
 class LlamaCppTokenizer(Tokenizer):
     """It loads the vocabulary for itself, so that it can outlive the backend."""
 
-    def __init__(self, checkpoint: Checkpoint, file: TokenizerFile, markers: Sequence[str] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, file: TokenizerFile, reply: ReplyTokens = NO_REPLY_TOKENS) -> None:
         settings = llama.llama_model_default_params()
         settings.vocab_only = True
         model = load_model(checkpoint, settings)
@@ -28,11 +28,11 @@ class LlamaCppTokenizer(Tokenizer):
         for token in range(size):
             length = llama.llama_token_to_piece(self._vocab, token, piece, len(piece), 0, True)
             data.append(ctypes.string_at(piece, max(length, 0)))
-        self.vocabulary = file.vocabulary(data, markers)
+        self.vocabulary = file.vocabulary(data, reply)
         self.shield = file.shield(self.vocabulary)
         self.named_tokens = file.named_tokens
         ends = [token for token in range(size) if llama.llama_vocab_is_eog(self._vocab, token)]
-        self.end_tokens = file.end_tokens(size, ends)
+        self.end_tokens = file.end_tokens(size, reply, ends)
 
     def id_of(self, text: str) -> int | None:
         return self._file.id_of(text, self.vocabulary.size)

@@ -11,7 +11,7 @@ from typing import Any
 _REMEMBERED = 200_000
 _PIECE = 256  # characters of a raw prompt in each hash
 _MOST_PIECES = 512
-_STORED_ID = re.compile(r"resp_r(\d{1,6})x")
+_STORED_ID = re.compile(r"[a-z]+_r(\d{1,6})x")
 
 
 def id_tag(replica: int) -> str:
@@ -20,8 +20,13 @@ def id_tag(replica: int) -> str:
 
 
 def holder_of(path: str, body: Mapping[str, Any]) -> int | None:
-    found = _STORED_ID.match(str(body.get("previous_response_id") or path.rpartition("/")[2]))
-    return int(found[1]) if found else None
+    """The replica that has the stored response or item which a request names."""
+    items = body["input"] if isinstance(body.get("input"), list) else []
+    references = [item.get("id") for item in items if isinstance(item, dict) and item.get("type") == "item_reference"]
+    for name in (body.get("previous_response_id"), *path.split("/")[3:4], *references[:1]):
+        if found := _STORED_ID.match(str(name)):
+            return int(found[1])
+    return None
 
 
 def prefix_hashes(owner: str, body: Mapping[str, Any]) -> list[bytes]:

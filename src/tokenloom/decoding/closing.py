@@ -3,14 +3,13 @@
 A grammar can only be asked whether some bytes may come next, so the way is found by trying likely ones.
 """
 
-import re
 import string
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import cache
 
 from tokenloom import cancellation
+from tokenloom.decoding.closing_hints import Hints
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -20,6 +19,9 @@ _USUAL = [*_LIKED, *(byte for byte in range(0x20, 0x7F) if byte not in b"[{\\"),
 _SINGLE_BYTES = [bytes([byte]) for byte in dict.fromkeys([*_USUAL, *range(0x80, 0x100), *range(0x20)])]
 _LONGEST_FILLING = 512
 _COST_OF_NESTING = 100
+_LONGEST_BEGUN = 256
+_ONLY_IN_FREE_TEXT = b"\x01\x01"  # quotes hold no raw control characters
+_ONLY_IN_A_STRING = b"~{~]~"
 _MOST_HINTS = 32
 _HINTS_HEAD_START = 4
 # Counts of questions to the grammar, each of a few microseconds. Not seconds, or load would change an answer.
@@ -28,24 +30,17 @@ _WORK_AT_THE_START = 400_000
 _WORK_OF_A_STEP = 30
 
 
-def literals_in(constraint: Any, is_pattern: bool) -> Iterator[str]:
-    """The stretches of plain text in a regex, or in a schema's patterns. They are worth trying whole."""
-    if isinstance(constraint, str) and is_pattern:
-        plain = re.sub(r"\[(\\.|[^\]\\])*\]|\{[\d,]*\}|\\[A-Za-z]", "|", constraint[:2000])
-        yield from (re.sub(r"\\(.)", r"\1", run) for run in re.findall(r'(?:\\.|[^\\.^$*+?()|"])+', plain))
-    elif isinstance(constraint, dict | list):
-        for key, value in constraint.items() if isinstance(constraint, dict) else enumerate(constraint):
-            yield from literals_in(value, key == "pattern")
-
-
 class Closer:
-    """`exits` are the markers that end a stretch of free text, such as thinking."""
+    """It belongs to one request."""
 
-    def __init__(self, tokenizer: Tokenizer, exits: Sequence[str], hints: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, hints: Hints) -> None:
         self._tokenizer = tokenizer
         self._spell = tokenizer.vocabulary.spell
-        self._exits = [marker.encode() for marker in exits]
-        self._hints = [hint.encode() for hint in dict.fromkeys(hints)][:_MOST_HINTS]
+        self._replies = hints.replies
+        self._exits = [marker.encode() for marker in hints.exits]
+        self._closings = [text.encode() for text in hints.closings if text]
+        self._values = sorted({text.encode() for text in hints.values if text})
+        self._hints = [hint.encode() for hint in dict.fromkeys(hints.literals)][:_MOST_HINTS]
         pieces = dict.fromkeys([*self._hints, *_SINGLE_BYTES])
         self._pieces = [piece for piece in pieces if len(self._spell(piece)) == len(piece)]
         self._end = tokenizer.end_tokens[0]
@@ -59,13 +54,15 @@ class Closer:
         ahead = grammar.copy()
         ahead.advance([token])
         self._work_left = _WORK_FOR_A_TOKEN
-        found = self._plan(ahead, b"")
+        found = self._plan(ahead, b"", self._tokenizer.vocabulary.data[token])
         return found if found is not None and len(found) <= remaining_tokens else None
 
     def first(self, grammar: Grammar, remaining_tokens: int) -> list[int] | None:
         """A way to write the whole answer: the first found that fits, or else the shortest found."""
         self._work_left = _WORK_AT_THE_START
-        best = self._plan(grammar.copy(), b"")
+        known = [self._tokenizer.encode_bytes(reply.encode()) for reply in self._replies]
+        valid = [tokens for tokens in known if grammar.count_valid([*tokens, self._end]) > len(tokens)]
+        best = [] if grammar.may_end else min(valid, key=len, default=None) or self._plan(grammar.copy(), b"")
         walker = grammar.copy()
         written = b""
         # Walk along the best answer so far, and at each choice see whether another byte leads to a shorter one.
@@ -81,16 +78,20 @@ class Closer:
             written += step
         return best
 
-    def _plan(self, grammar: Grammar, written: bytes) -> list[int] | None:
+    def _plan(self, grammar: Grammar, written: bytes, begun: bytes = b"") -> list[int] | None:
+        """`begun` is the latest text, in which a value that is still open may have started."""
         used: Counter[bytes] = Counter()
         choice = b""
         while not grammar.may_end:
             cancellation.check()
-            step = grammar.forced_bytes()
-            if not step:
-                step = choice = self._choose(grammar, used)
+            if step := grammar.forced_bytes():
+                begun += step
+            elif step := self._rest_of_a_value(grammar, begun[-_LONGEST_BEGUN:]):
+                choice = begun = b""
+            else:
+                step = choice = begun = self._choose(grammar, used)
                 used[choice] += 1
-            self._work_left -= _WORK_OF_A_STEP + len(step)
+            self._work_left -= _WORK_OF_A_STEP + len(step) // 8
             if not step or self._work_left < 0:
                 return None
             grammar.advance(self._spell(step))
@@ -99,18 +100,34 @@ class Closer:
             used[choice] += _COST_OF_NESTING * (step.count(b"{") + step.count(b"["))
         return self._tokenizer.encode_bytes(written)
 
+    def _rest_of_a_value(self, grammar: Grammar, begun: bytes) -> bytes:
+        """Finishes a call or the smallest value that fits here. That is what gets a recursive schema to an end."""
+        if self._accepts(grammar, _ONLY_IN_A_STRING) or self._accepts(grammar, b"}") or self._accepts(grammar, b"]"):
+            return b""
+        starts = [begun[place:] for place in range(len(begun) + 1)]
+        rests = [text[len(start) :] for start in starts for text in self._closings if text.startswith(start)]
+        for start in starts:
+            first = bisect_left(self._values, start)
+            found = self._values[first : bisect_left(self._values, start + b"\xff", first)]
+            self._work_left -= len(found) // 16
+            rests += sorted((text[len(start) :] for text in found), key=len)
+        may_begin = cache(lambda data: self._accepts(grammar, data))  # most are ruled out by their first bytes
+        return next((rest for rest in rests if rest and may_begin(rest[:3]) and self._accepts(grammar, rest)), b"")
+
     def _choose(self, grammar: Grammar, used: Counter[bytes]) -> bytes:
-        if self._accepts(grammar, b"\t\t"):  # JSON has no raw tabs, so this is free text
+        if self._accepts(grammar, _ONLY_IN_FREE_TEXT):
             for marker in self._exits:
-                if self._accepts(grammar, marker) and not self._accepts(grammar, marker + b"\t\t"):
+                if self._accepts(grammar, marker) and not self._accepts(grammar, marker + _ONLY_IN_FREE_TEXT):
                     return marker
             if self._exits and not used[self._exits[0]] and self._accepts(grammar, self._exits[0]):
                 return self._exits[0]
         if last := next((piece for piece in self._hints if self._finishes(grammar, piece)), None):
             return last
-        for mark in (b"}", b"]", b'"', b","):
+        for mark in (b"}", b"]", b'"', b"'", b","):
             # Where one of them is mere text and closes nothing, almost anything may follow it.
-            if self._accepts(grammar, mark) and not self._accepts(grammar, mark + (b'"""' if mark == b'"' else b"a")):
+            if self._accepts(grammar, mark) and not self._accepts(
+                grammar, mark + (mark * 3 if mark in b"\"'" else b"~")
+            ):
                 return mark
         # The least used goes first, so that a loop in a pattern or a schema is left sooner or later.
         allowed = [piece for piece in self._pieces if piece[0] < 0x80 and self._accepts(grammar, piece)]

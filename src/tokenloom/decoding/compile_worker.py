@@ -1,7 +1,7 @@
-"""A program that does one of llguidance's long jobs, so that the job can be killed. `isolation.py` runs it.
+"""A program that tries compiling a large grammar, so that the work can be killed. `isolation.py` runs it.
 
-Its arguments are the job, the stack's size in bytes, and the seconds after which it ends by itself. It reads the
-grammar from its input: for `compile`, after a line that sketches the vocabulary.
+Its arguments are the stack's size in bytes, and the seconds after which it ends by itself. It reads the grammar from
+its input, after a line that has a sketch of the vocabulary and llguidance's limits.
 To start quickly, it imports nothing of ours.
 """
 
@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 
 class _SketchedTokens:
@@ -28,26 +28,17 @@ class _SketchedTokens:
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
 
 
-def _work(job: str) -> None:
-    text = sys.stdin.buffer.read().decode()
-    try:
-        if job == "convert":
-            sys.stdout.buffer.write(grammar_from("grammar", text).encode())
-        else:
-            sketch, _, grammar = text.partition("\n")
-            vocabulary = LLTokenizer(TokenizerWrapper(_SketchedTokens(json.loads(sketch))))
-            LLMatcher(vocabulary, grammar, log_level=0).compute_bitmask()
-    except (ValueError, RecursionError) as error:
-        sys.stdout.buffer.write(str(error).encode())
-        sys.stdout.flush()
-        os._exit(1)
-    sys.stdout.flush()
+def _work() -> None:
+    settings, _, grammar = sys.stdin.buffer.read().decode().partition("\n")
+    sketch, limits = json.loads(settings)
+    vocabulary = LLTokenizer(TokenizerWrapper(_SketchedTokens(sketch)))
+    LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(**limits)).compute_bitmask()
     os._exit(0)
 
 
 if __name__ == "__main__":
-    threading.stack_size(int(sys.argv[2]))
-    worker = threading.Thread(target=_work, args=[sys.argv[1]])
+    threading.stack_size(int(sys.argv[1]))
+    worker = threading.Thread(target=_work)
     worker.start()
-    worker.join(float(sys.argv[3]))  # in case the server has been killed
+    worker.join(float(sys.argv[2]))  # in case the server has been killed
     os._exit(2)

@@ -1,47 +1,43 @@
 """Compiles a request's constraints."""
 
 import hashlib
-import json
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenloom import cancellation
+from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding import isolation
 from tokenloom.decoding.grammar import Grammar
-from tokenloom.decoding.schema import rewrite
 from tokenloom.decoding.stack import with_stack_for
-from tokenloom.decoding.tool_grammar import ANY_TEXT, RAW_INPUT, ToolGrammar, literal
+from tokenloom.decoding.translation import Rigour, Translation, translate
 from tokenloom.errors import RequestError
+from tokenloom.grammar.schema.values import Value
 from tokenloom.options import OutputFormat
-from tokenloom.text.parser import ReplyLayout
-from tokenloom.text.reasoning import MOST_NEWLINES_AFTER, Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
 _KEPT_SOURCES = 64
 _KEPT_CHARACTERS = 1 << 24
 _CHARACTERS_FOR_A_REQUEST = 1 << 18  # in all of its choices' grammars: some tenths of a second to compile
 _POLL_SECONDS = 0.05
-_LIMITS = LLParserLimits(verbose_errors=False)
+# The defaults refuse some hundreds of tools. Time is bounded by other means: see isolation.py.
+_LIMITS = LLParserLimits(**isolation.LIMITS)
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A request's constraints, translated for llguidance."""
+class Compiled:
+    """Equal grammars at their start, each with a lexer of its own and its first mask computed."""
 
-    alternatives: tuple[tuple[str, str], ...]  # each one's grammar, and the field that it came from
-    ignored: tuple[str, ...]  # the keywords that it does not enforce
-
-    @property
-    def size(self) -> int:
-        return sum(len(text) for text, _ in self.alternatives) + sum(map(len, self.ignored))
+    grammars: list[Grammar]
+    ignored: tuple[str, ...]  # the keywords that they do not enforce
+    layout: ReplyLayout  # with its tools' schemas
+    answer: Value | None  # the values of a JSON answer
 
 
 class _Tokens:
@@ -62,7 +58,7 @@ class _Tokens:
 class GrammarCompiler:
     """Any thread may call it.
 
-    It keeps recent translations, which are plain text, and never a compiled grammar. The copies of one would share
+    It keeps recent translations, which never change, and never a compiled grammar. The copies of one would share
     its lexer's states and limits, and so one request could fail, or pass, for what others had asked.
     """
 
@@ -71,18 +67,11 @@ class GrammarCompiler:
         self._most_characters = most_characters
         self._seconds = seconds
         self._lock = threading.Lock()  # for the two tables below
-        self._sources: OrderedDict[bytes, _Source] = OrderedDict()  # the longest unused first
+        self._sources: OrderedDict[bytes, Translation] = OrderedDict()  # the longest unused first
         self._translating: weakref.WeakValueDictionary[bytes, threading.Semaphore] = weakref.WeakValueDictionary()
 
-    def compile(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Grammar, list[str]]:
-        """A new grammar at its start, with its first mask computed, and the keywords that it does not enforce."""
-        (grammar,), ignored = self.compile_several(output, layout, 1)
-        return grammar, ignored
-
-    def compile_several(
-        self, output: OutputFormat | None, layout: ReplyLayout, wanted: int
-    ) -> tuple[list[Grammar], list[str]]:
-        """The same, with a lexer each for so many choices; or for fewer, at least one, if the grammar is large."""
+    def compile(self, output: OutputFormat | None, layout: ReplyLayout, wanted: int = 1) -> Compiled:
+        """A grammar each for so many choices; or for fewer, at least one, if it is large."""
         description = repr((output, layout))
         param = output.param if output else "tools"
         if len(description) > self._most_characters:
@@ -94,26 +83,37 @@ class GrammarCompiler:
         except cancellation.OutOfTime:
             raise RequestError(f"{param} took longer than {self._seconds} seconds to compile", param) from None
 
-    def _compile(
-        self, key: bytes, output: OutputFormat | None, layout: ReplyLayout, wanted: int
-    ) -> tuple[list[Grammar], list[str]]:
+    def _compile(self, key: bytes, output: OutputFormat | None, layout: ReplyLayout, wanted: int) -> Compiled:
         grammars = []
         with self._turn_at(key):
             source = self._sources.get(key)
             if source is None:
-                try:
-                    source = self._translate(output, layout, probe=False)
-                    grammars.append(self._build(source))
-                except RequestError:  # again, to name the keyword at fault or to go without it
-                    source = self._translate(output, layout, probe=True)
-                    grammars.append(self._build(source))
+                source, grammar = self._first_that_compiles(output, layout)
+                grammars.append(grammar)
             self._keep(key, source)
         if not grammars:
             grammars.append(self._build(source))
         with suppress(cancellation.OutOfTime):  # the choices can share those that there are
             while len(grammars) < min(wanted, _CHARACTERS_FOR_A_REQUEST // source.size):
                 grammars.append(self._build(source))
-        return grammars, list(source.ignored)
+        layout = replace(layout, schemas=source.schemas)
+        if layout.calls is not None:
+            _ = layout.head_patterns  # made here, and not on the engine's thread
+        return Compiled(grammars, source.ignored, layout, source.answer)
+
+    def _first_that_compiles(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Translation, Grammar]:
+        may_relax = any(not tool.strict for tool in layout.tools) or (output is not None and not output.strict)
+        errors = []
+        for rigour in Rigour if may_relax else [Rigour.FULL]:
+            source = translate(output, layout, self._tokenizer, rigour)
+            try:
+                for text, param in source.alternatives:
+                    if not isolation.survives_compiling(text, self._tokenizer, self._seconds):
+                        raise RequestError(f"{param} is too intricate to compile", param, "grammar_error")
+                return source, self._build(source)
+            except RequestError as error:
+                errors.append(error)
+        raise errors[0]
 
     @contextmanager
     def _turn_at(self, key: bytes) -> Iterator[None]:
@@ -127,7 +127,7 @@ class GrammarCompiler:
         finally:
             turn.release()
 
-    def _keep(self, key: bytes, source: _Source) -> None:
+    def _keep(self, key: bytes, source: Translation) -> None:
         with self._lock:
             self._sources[key] = source
             self._sources.move_to_end(key)
@@ -141,29 +141,7 @@ class GrammarCompiler:
             raise RequestError("this model has no end token, so its answers cannot be constrained")
         return LLTokenizer(TokenizerWrapper(_Tokens(self._tokenizer)), eos_token=list(self._tokenizer.end_tokens))
 
-    def _translate(self, output: OutputFormat | None, layout: ReplyLayout, probe: bool) -> _Source:
-        bodies: list[tuple[dict[str, Any], str]] = []
-        ignored: list[str] = []
-        if output is not None:
-            bodies.append((self._body(output, probe, ignored), output.param))
-        if layout.tool_format is not None:
-            tools = ToolGrammar(layout, layout.tool_format, probe)
-            bodies.append(({"lark_grammar": tools.lark}, "tools"))
-            ignored += tools.ignored
-        inputs = [
-            {**self._body(tool.grammar, probe, ignored), "name": f"{RAW_INPUT}{index}"}
-            for index, tool in enumerate(layout.tools)
-            if tool.grammar
-        ]
-        alternatives = []
-        for body, param in bodies:
-            text = json.dumps({"grammars": _after(layout.thinking, body) + inputs})
-            if not isolation.survives_compiling(text, self._tokenizer, self._seconds):
-                raise RequestError(f"{param} is too intricate to compile", param, "grammar_error")
-            alternatives.append((text, param))
-        return _Source(tuple(alternatives), tuple(ignored))
-
-    def _build(self, source: _Source) -> Grammar:
+    def _build(self, source: Translation) -> Grammar:
         words = -(-self._tokenizer.vocabulary.size // 32)
         matchers = []
         for text, param in source.alternatives:
@@ -174,36 +152,3 @@ class GrammarCompiler:
         grammar = Grammar(matchers, words, " with ".join(param for _, param in source.alternatives))
         grammar.mask()
         return grammar
-
-    def _body(self, output: OutputFormat, probe: bool, ignored: list[str]) -> dict[str, Any]:
-        """One constraint as a grammar of llguidance's. The keywords that it does not enforce are added to `ignored`."""
-        if output.kind == "json":
-            schema = rewrite(output.value, output.strict, output.param, probe)
-            ignored += schema.ignored
-            return {"json_schema": json.loads(schema.standalone(schema.root))}
-        if output.kind == "choice":
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {_any_of(output.value)}"}
-        try:
-            if output.kind == "grammar":
-                return {"lark_grammar": isolation.convert_grammar(output.value, self._seconds)}
-            text = grammar_from("regex", output.value)
-        except (ValueError, RecursionError) as error:
-            message = f"{output.param} cannot be read: {str(error)[:400]}"
-            raise RequestError(message, output.param, "grammar_error") from None
-        return dict(json.loads(text)["grammars"][0]) if text.startswith("{") else {"lark_grammar": text}
-
-
-def _any_of(texts: Sequence[str]) -> str:
-    return " | ".join(literal(text) or '""' for text in texts)
-
-
-def _after(thinking: Thinking | None, body: dict[str, Any]) -> list[dict[str, Any]]:
-    if thinking is None:
-        return [body]
-    thought = f"thought /\\n{{1,{MOST_NEWLINES_AFTER}}}/?"
-    rules = [
-        f"start: {thought if thinking.opened else f'(opening {thought})?'} @answer",
-        f"opening[lazy]: {literal(thinking.opening)}",
-        f"thought[lazy]: {ANY_TEXT} {literal(thinking.closing)}",
-    ]
-    return [{"lark_grammar": "\n".join(rules)}, {**body, "name": "answer"}]

@@ -1,12 +1,12 @@
 """A position in a compiled grammar. llguidance reports an error by allowing only the end token; here it raises."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher
 
 from tokenloom.decoding.logits import Mask
-from tokenloom.decoding.schema.keywords import cause
 from tokenloom.errors import RequestError
 
 
@@ -70,5 +70,10 @@ class Grammar:
         for matcher in self._matchers:
             if matcher.is_error():
                 raise RequestError(
-                    f"{self._param} cannot be followed: {cause(matcher.get_error())}", self._param, "grammar_error"
+                    f"{self._param} cannot be followed: {_cause(matcher.get_error())}", self._param, "grammar_error"
                 )
+
+
+def _cause(error: str) -> str:
+    """The gist of one of llguidance's messages."""
+    return re.sub(r"\s+", " ", error.partition("while processing")[0]).strip()[:400]

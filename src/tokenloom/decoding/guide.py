@@ -3,11 +3,11 @@
 import copy
 from dataclasses import dataclass, field
 
+from tokenloom.chat.formats import Thinking
 from tokenloom.decoding.closing import Closer
 from tokenloom.decoding.grammar import Grammar
 from tokenloom.decoding.logits import Mask
 from tokenloom.decoding.thinking import ThinkingState
-from tokenloom.text.reasoning import Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
 

@@ -1,7 +1,7 @@
 """llguidance's work on large grammars, done where a timeout or a hang-up can stop it: in a process of its own.
 
-Its own limits do not bound its time. Converting GBNF is quadratic in the rules, and an object with 10,000 optional
-properties takes half a minute to compile.
+Its own limits do not bound its time. A Lark grammar may hold a schema with 10,000 optional properties, and that takes
+half a minute to compile.
 """
 
 import json
@@ -9,27 +9,23 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-
-from llguidance import grammar_from
+from typing import Any
 
 from tokenloom import cancellation
 from tokenloom.decoding.stack import stack_bytes_for
 from tokenloom.text.tokenizer import Tokenizer
 
-# Up to these sizes, in characters, the work takes a fraction of a second: about what starting a process would.
-_SMALL_TO_CONVERT = 8_000
+LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 50_000_000,
+    "step_lexer_fuel": 2_000_000,
+    "max_items_in_row": 50_000,
+    "step_max_items": 500_000,
+    "max_grammar_size": 2_000_000,
+    "verbose_errors": False,
+}
+# Up to this size, in characters, the work takes a fraction of a second: about what starting a process would.
 _SMALL_TO_COMPILE = 32_000
 _POLL_SECONDS = 0.02
-
-
-def convert_grammar(text: str, seconds: float) -> str:
-    """GBNF or Lark, as llguidance takes it. Raises ValueError or RecursionError if it cannot be read."""
-    if len(text) <= _SMALL_TO_CONVERT:
-        return grammar_from("grammar", text)
-    status, output = _run("convert", text, seconds)
-    if status != 0:
-        raise ValueError(output or "the converter has failed on it")
-    return output
 
 
 def survives_compiling(source: str, tokenizer: Tokenizer, seconds: float) -> bool:
@@ -41,14 +37,13 @@ def survives_compiling(source: str, tokenizer: Tokenizer, seconds: float) -> boo
     special = sorted({*vocabulary.control, *tokenizer.end_tokens})
     tokens = {token: vocabulary.data[token].hex() for token in (*special, *vocabulary.single_bytes.values())}
     sketch = {"size": vocabulary.size, "tokens": tokens, "special": special, "end": tokenizer.end_tokens[0]}
-    status, _ = _run("compile", f"{json.dumps(sketch)}\n{source}", seconds)
-    return status == 0
+    return _run(f"{json.dumps([sketch, LIMITS])}\n{source}", seconds) == 0
 
 
-def _run(job: str, text: str, seconds: float) -> tuple[int, str]:
+def _run(text: str, seconds: float) -> int:
     program = Path(__file__).with_name("compile_worker.py")
-    command = [sys.executable, "-P", str(program), job, str(stack_bytes_for(len(text))), str(seconds + 1)]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    command = [sys.executable, "-P", str(program), str(stack_bytes_for(len(text))), str(seconds + 1)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     with process, ThreadPoolExecutor(1) as pool:
         output = pool.submit(process.communicate, text.encode())
         try:
@@ -56,4 +51,4 @@ def _run(job: str, text: str, seconds: float) -> tuple[int, str]:
                 cancellation.check()
         finally:
             process.kill()
-    return process.returncode, output.result()[0].decode()
+    return process.returncode

@@ -21,13 +21,16 @@ def check_tokens(tokens: Sequence[int], vocab_size: int, param: str) -> None:
 class TokenRules:
     """The sampler's tables for one request. Its choices share them, and nothing changes them."""
 
-    def __init__(self, options: Options, tokenizer: Tokenizer, constrained: bool) -> None:
+    def __init__(
+        self, options: Options, tokenizer: Tokenizer, constrained: bool, more_banned: Sequence[str] = ()
+    ) -> None:
         vocabulary = tokenizer.vocabulary
         size = self.vocab_size = vocabulary.size
         for name in ("stop_token_ids", "allowed_token_ids", "banned_tokens"):
             check_tokens(getattr(options, name), size, name)
         biases: dict[int, float] = {}
-        banned = {*options.banned_tokens, *vocabulary.containing(options.banned_strings)}
+        banned_strings = (*options.banned_strings, *more_banned)
+        banned = {*options.banned_tokens, *vocabulary.containing(banned_strings)}
         for key, bias in options.logit_bias:
             cancellation.check()
             tokens = [key] if isinstance(key, int) else _tokens_for(key, tokenizer)
@@ -52,7 +55,7 @@ class TokenRules:
         if options.dry_multiplier:
             self.breaks[[*vocabulary.containing(options.dry_sequence_breakers), *vocabulary.control]] = True
         self.stop_strings = StringMatcher(options.stop)
-        self.banned_strings = StringMatcher(text.encode() for text in options.banned_strings)
+        self.banned_strings = StringMatcher(text.encode() for text in banned_strings)
 
 
 def _tokens_for(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -2,7 +2,7 @@
 
 import codecs
 
-from tokenloom.text.reasoning import Thinking
+from tokenloom.chat.formats import Thinking
 
 
 class ThinkingState:
@@ -14,6 +14,7 @@ class ThinkingState:
         self._budget = budget
         self._open = style is not None and style.opened
         self._tail = ""
+        self._skips = tuple(style.skips) if style else ()  # those that the answer may still turn out to begin with
         self._unfinished = b""  # the start of a character
 
     def advance(self, data: bytes) -> None:
@@ -25,20 +26,28 @@ class ThinkingState:
         self._unfinished = decoder.getstate()[0]
         if self._open:
             self.tokens += 1
-        elif self._tail.startswith(style.opening):
+        elif self._tail.startswith(tuple(style.openings)):
             self._open = True
-        elif not style.opening.startswith(self._tail):
+        elif not any(opening.startswith(self._tail) for opening in style.openings):
             self._style = None
-        if self._open and style.closing in self._tail:
+        is_skipped = self._tail.startswith(self._skips)
+        self._skips = tuple(skip for skip in self._skips if skip.startswith(self._tail))
+        if is_skipped:
+            self.tokens = 0
+        if self._open and (is_skipped or style.closing in self._tail):
             self._style = None
             self._open = False
-        elif self._open:
-            self._tail = self._tail[-len(style.closing) :]
+        elif self._open and not self._skips:
+            self._tail = self._tail[-len(style.ending) :]
 
     def overdue(self) -> str:
-        """The marker that has to come now, if the budget is spent and no character is half written."""
+        """The text that has to come now, if the budget is spent and no character is half written."""
         if self._style is None or not self._open or self._budget is None or self.tokens < self._budget:
             return ""
         if self._unfinished and self.tokens < self._budget + 3:  # a character has at most three more bytes
             return ""
-        return self._style.closing
+        # Only with the model's own newlines does it read as the end. The model may have begun to write it already.
+        for ending in (self._style.closing + self._style.after_closing, self._style.ending):
+            if begun := max((size for size in range(len(ending)) if self._tail.endswith(ending[:size])), default=0):
+                return ending[begun:]
+        return self._style.ending

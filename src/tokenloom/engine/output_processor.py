@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from tokenloom.chat.parser import ReplyParser, ReplyPreamble
 from tokenloom.engine.params import GenerationParams
 from tokenloom.events import Event, Finish, FinishReason, Token, Usage
 from tokenloom.text.bans import BanGate
 from tokenloom.text.detokenizer import Detokenizer
-from tokenloom.text.parser import ReplyParser
 
 
 class OutputProcessor:
@@ -26,7 +26,8 @@ class OutputProcessor:
         self._options = params.options
         self._rules = params.rules
         self._gate = BanGate(params.rules.banned_strings)
-        self._detokenizer = Detokenizer(params.rules.stop_strings, params.options.include_stop_str_in_output)
+        preamble = ReplyPreamble(params.layout.start)
+        self._detokenizer = Detokenizer(params.rules.stop_strings, params.options.include_stop_str_in_output, preamble)
         self._parser = ReplyParser(choice, params.layout)
         self._unsent_logprobs: list[Token] = []
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tokenloom._kernels import LogitKernels
+from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding.guide import Constraints
 from tokenloom.decoding.processors import Processors
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.options import Options
-from tokenloom.text.parser import ReplyLayout
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -39,7 +39,7 @@ class GenerationParams:
         """If not, a backend may draw the tokens on its device."""
         constraints = self.constraints[0]
         is_guided = constraints.grammar is not None or constraints.thinking_budget is not None
-        return is_guided or self.options.needs_logits()
+        return is_guided or bool(self.layout.banned) or self.options.needs_logits()
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,8 @@ class Body:
         """Names a field, or this whole object, as ignored."""
         self._dropped.append(self.path(name) if name else self._path)
         self._used.update([name] if name else self._fields)
+        if not name:
+            self._inner = []
 
     def ignored(self) -> list[str]:
         unread = [name for name, value in self._fields.items() if name not in self._used and not is_unset(value)]

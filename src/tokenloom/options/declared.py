@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from tokenloom.options import values
+from tokenloom.options.thinking import switch_in
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Tool:
     parameters: dict[str, Any] | None
     strict: bool = False
     param: str = "tools"  # where its schema is in the request
-    grammar: OutputFormat | None = None  # if set, a call has one input, which is plain text that follows it
+    is_custom: bool = False  # a call gives one plain text, which the model writes as the argument `input`
+    grammar: OutputFormat | None = None  # that text follows this, and is written with no escapes
 
 
 @dataclass(frozen=True)
@@ -210,10 +212,12 @@ class Options(BaseModel):
     """Allow several calls in one answer."""
 
     # The chat template
+    enable_thinking: Annotated[bool | None, _NO_LOGITS] = None
+    """Turns thinking on or off, in whatever way the template takes. `think`, `thinking` and `reasoning` work too."""
     reasoning_effort: Annotated[
         Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, _NO_LOGITS
     ] = None
-    """Given to the template. If the template has no use for it, it sets the thinking budget."""
+    """The template gets the nearest effort that it takes. If it takes none, this sets the thinking budget."""
     thinking_token_budget: Annotated[
         int | None, _as("thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens", unset=(-1,))
     ] = Field(default=None, ge=0)
@@ -234,6 +238,15 @@ class Options(BaseModel):
     """Share cached prompts only with requests that have the same salt."""
     priority: Annotated[int, _NO_LOGITS] = Field(default=0, ge=-(2**31), lt=2**31)
     """Lower runs first."""
+
+    @property
+    def thinks(self) -> bool | None:
+        """Whether the model is asked to think. None leaves it to the template."""
+        if self.thinking_token_budget == 0:
+            return False
+        by_effort = None if self.reasoning_effort is None else self.reasoning_effort != "none"
+        said = (self.enable_thinking, switch_in(self.chat_template_kwargs), by_effort)
+        return next((each for each in said if each is not None), None)
 
     @property
     def prompt_alternatives(self) -> int | None:

@@ -9,6 +9,7 @@ from tokenloom.errors import RequestError
 from tokenloom.options.body import Body, expect
 from tokenloom.options.declared import Options, ProcessorCall, Spellings
 from tokenloom.options.formats import read_format
+from tokenloom.options.thinking import SWITCH_VARIABLES, read_thinking, switch_in
 from tokenloom.options.tools import read_tool_choice, read_tools
 
 SPELLINGS = {
@@ -17,9 +18,9 @@ SPELLINGS = {
 }
 
 # Values that mean "unset" under one spelling only.
-_UNSET_AS = {"n_predict": (-1, -2), "num_predict": (-1, -2)} | dict.fromkeys(
-    ("penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range", "dry_range"), (0,)
-)
+_ZERO_IS_EVERYTHING = ("penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range", "dry_range")
+_UNSET_AS = {"n_predict": (-1, -2), "num_predict": (-1, -2)} | dict.fromkeys(_ZERO_IS_EVERYTHING, (0,))
+_NO_EFFORT = ("reasoning_effort", "none")
 
 # An option's value, and the field that it came from.
 Found = dict[str, tuple[Any, str]]
@@ -28,6 +29,8 @@ Found = dict[str, tuple[Any, str]]
 def read_options(body: Body, defaults: Mapping[str, Any], given: Found | None = None) -> Options:
     """Reads every option that `body` sets. `given` holds those that a wire protocol has read in its own way."""
     found = {**read_fields(body, skip=given or {}), **{k: v for k, v in (given or {}).items() if v[0] is not None}}
+    if _has_a_switch(found):
+        defaults = _without_switches(defaults)
     try:
         return Options.model_validate({**defaults, **{option: value for option, (value, _) in found.items()}})
     except ValidationError as error:
@@ -38,7 +41,7 @@ def read_options(body: Body, defaults: Mapping[str, Any], given: Found | None = 
 
 
 def read_fields(body: Body, skip: Mapping[str, object]) -> Found:
-    found: Found = {}
+    found = read_thinking(body)
     for option, spellings in SPELLINGS.items():
         for name in reversed(spellings.names if option not in skip else ()):
             value = body.take(name)
@@ -48,10 +51,32 @@ def read_fields(body: Body, skip: Mapping[str, object]) -> Found:
     for option, reader in _READERS.items():
         if option not in skip and (read := reader(body)) is not None:
             found[option] = read
-    if (thinking := body.optional("enable_thinking", bool)) is not None:
-        variables, param = found.get("chat_template_kwargs", ({}, "enable_thinking"))
-        found["chat_template_kwargs"] = ({"enable_thinking": thinking, **expect(variables, dict, param)}, param)
+    _read_windows(body, found)
     return found
+
+
+def _has_a_switch(found: Found) -> bool:
+    variables, _ = found.get("chat_template_kwargs", (None, ""))
+    return "enable_thinking" in found or "reasoning_effort" in found or switch_in(variables) is not None
+
+
+def _without_switches(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's word on thinking overrules the operator's, however each is spelled."""
+    kept = {
+        name: value for name, value in defaults.items() if name != "enable_thinking" and (name, value) != _NO_EFFORT
+    }
+    variables = defaults.get("chat_template_kwargs", {})
+    return kept | {
+        "chat_template_kwargs": {name: variables[name] for name in variables if name not in SWITCH_VARIABLES}
+    }
+
+
+def _read_windows(body: Body, found: Found) -> None:
+    """SillyTavern sends one slider under every server's name. If 0 means everything under one, it does under all."""
+    if any(body.raw(name) == 0 for name in _ZERO_IS_EVERYTHING):
+        for option in ("repeat_last_n", "dry_penalty_last_n"):
+            if found.get(option, (None, ""))[0] == 0:
+                del found[option]
 
 
 def _split_stop_tokens(found: Found) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 from tokenloom import _kernels
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Traits
+from tokenloom.chat.detection import ChatFormat
 from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora import LoraAdapter
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.text.chat_format import ChatFormat
 
-_LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "tokenizers")
+_LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "regex", "tokenizers")
 # Threads, batch and cache sizes and speculation are left out, since they change no bit on the native backend.
 _SETTINGS = {"max_output_tokens", "max_total_logprobs", "tool_call_parser", "reasoning_parser", "defaults"}
 
@@ -40,7 +40,8 @@ def system_fingerprint(
         "weights": [file.digest() for file in checkpoint.files],
         "config": [checkpoint.config, checkpoint.generation],
         "tokenizer": [checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens],
-        "templates": chat_format and [chat_format.template.source, chat_format.tool_template.source],
+        "templates": chat_format
+        and [use.template.source for use in (chat_format.without_tools, chat_format.with_tools)],
         "loras": [[lora.name, lora.config, lora.file.digest()] for lora in loras],
         "processors": {name: kind.identity() for name, kind in processors.items()},
         "settings": settings.model_dump(include=_SETTINGS),

@@ -10,6 +10,7 @@ from tokenloom import cancellation
 from tokenloom._kernels import LogitKernels
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Traits
+from tokenloom.chat.renderer import Chat
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.decoding.processors import ProcessorContext, ProcessorKind, Processors
 from tokenloom.decoding.rules import TokenRules
@@ -23,7 +24,6 @@ from tokenloom.serving.constructor_slots import ConstructorSlots
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.text.chat import Chat
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -81,7 +81,7 @@ class InputProcessor:
 
         # Prompts share their parameters, unless they leave the answer in different states.
         keys = [
-            (each.thinking, each.begun, cap if options.close_json else 0) for each, cap in zip(built, caps, strict=True)
+            (each.start, each.begun, cap if options.close_json else 0) for each, cap in zip(built, caps, strict=True)
         ]
         counts = Counter(keys)
         params: dict[Hashable, GenerationParams] = {}
@@ -110,7 +110,7 @@ class InputProcessor:
             options=options,
             tokenizer=self._tokenizer,
             kernels=self._kernels,
-            rules=TokenRules(options, self._tokenizer, constrained=built.constraints[0].grammar is not None),
+            rules=TokenRules(options, self._tokenizer, built.constraints[0].grammar is not None, built.layout.banned),
             layout=built.layout,
             constraints=built.constraints,
             make_processors=partial(self._make_processors, options),

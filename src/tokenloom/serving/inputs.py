@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom.text.messages import Message
+from tokenloom.chat.messages import Message
 
 
 @dataclass(frozen=True)

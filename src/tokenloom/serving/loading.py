@@ -13,6 +13,9 @@ from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.backends.runtime import current_runtime
+from tokenloom.chat.detection import detect_chat_format
+from tokenloom.chat.renderer import Chat
+from tokenloom.chat.template import Template
 from tokenloom.decoding.processor_loading import load_processors
 from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.loop import Engine
@@ -30,12 +33,9 @@ from tokenloom.serving.fingerprint import system_fingerprint
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.model import Model
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.text.chat import Chat
-from tokenloom.text.chat_format import ChatFormat, detect_chat_format
 from tokenloom.text.hf_tokenizer import HfTokenizer
-from tokenloom.text.template import Template
 from tokenloom.text.tokenizer import Tokenizer
-from tokenloom.text.tokenizer_file import TokenizerFile
+from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, TokenizerFile
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +58,14 @@ class ModelLoader:
         self._checkpoint = checkpoint
         generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
         self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | operators
-        self._chat_format = _chat_format(settings, checkpoint)
+        templates = _chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
         self._backend_plan = plan_backend(checkpoint, self._loras, settings)
         self._tokenizer_file = TokenizerFile(checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens)
+        self._chat_format = None
+        if templates:
+            parsers = (settings.tool_call_parser, settings.reasoning_parser)
+            self._chat_format = detect_chat_format(templates, self._tokenizer_file, *parsers)
         self.weight_bytes = self._backend_plan.weight_bytes
         current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes)
 
@@ -88,10 +92,17 @@ class ModelLoader:
         checkpoint = self._checkpoint
         traits = backend.traits
         tokenizer = self._tokenizer(traits.vocab_size)
-        chat = Chat(self._chat_format, tokenizer) if self._chat_format else None
+        chat = Chat(self._chat_format, tokenizer, _chat_bos(checkpoint, tokenizer)) if self._chat_format else None
         inputs = InputProcessor(tokenizer, chat, traits, settings, self._processors, Options(**self._defaults))
         fingerprint = system_fingerprint(checkpoint, self._loras, self._chat_format, self._processors, settings, traits)
         log.info("Loaded %s: %s (%s)", checkpoint.name, traits.description, self._backend_plan.reason)
+        if chat is not None:
+            described = chat.format.describe()
+            log.info(
+                "Tool calls are in the %s format; thinking: %s",
+                described["tool_format"],
+                described["thinking_format"] or "none",
+            )
         if not traits.supports_rollback:
             log.info("This model is recurrent, so prefixes are not reused and speculation is off")
         asked = settings.max_model_len or checkpoint.count("max_position_embeddings", traits.context)
@@ -111,12 +122,12 @@ class ModelLoader:
         )
 
     def _tokenizer(self, vocab_size: int) -> Tokenizer:
-        markers = self._chat_format.markers if self._chat_format else ()
+        reply = self._chat_format.tokens if self._chat_format else NO_REPLY_TOKENS
         if not self._checkpoint.foreign_tokenizer:
-            return HfTokenizer(self._tokenizer_file, vocab_size, markers)
+            return HfTokenizer(self._tokenizer_file, vocab_size, reply)
         from tokenloom.backends.llamacpp_tokenizer import LlamaCppTokenizer
 
-        return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, markers)
+        return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, reply)
 
 
 def start_engine(backend: Backend, settings: EngineSettings, account: MemoryAccount) -> Engine:
@@ -144,7 +155,13 @@ def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
     return {name: getattr(options, name) for name in options.model_fields_set}
 
 
-def _chat_format(settings: EngineSettings, checkpoint: Checkpoint) -> ChatFormat | None:
+def _chat_bos(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:
+    """llama-server adds the BOS that a GGUF file asks for, so some exporters take it out of the template."""
+    bos = tokenizer.named_tokens.get("bos_token", "")
+    return bos if checkpoint.is_gguf and tokenizer.encode("")[:1] == [tokenizer.id_of(bos)] else ""
+
+
+def _chat_templates(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, Template]:
     sources = checkpoint.chat_templates
     given = settings.chat_template
     if given is not None:
@@ -155,7 +172,6 @@ def _chat_format(settings: EngineSettings, checkpoint: Checkpoint) -> ChatFormat
             log.warning("--chat-template has spaces after a tag or blank lines at its end, which may go into prompts")
         sources = {"default": source}
     if "default" not in sources:
-        return None
+        return {}
     limits = (settings.max_template_seconds, settings.max_template_output)
-    templates = {name: Template(sources[name], *limits) for name in ("default", "tool_use") if name in sources}
-    return detect_chat_format(templates, checkpoint.named_tokens, settings.tool_call_parser, settings.reasoning_parser)
+    return {name: Template(sources[name], *limits) for name in ("default", "tool_use") if name in sources}

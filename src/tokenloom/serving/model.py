@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tokenloom.chat.renderer import Chat
 from tokenloom.engine.loop import Engine
 from tokenloom.options import Options
 from tokenloom.serving.input_processor import InputProcessor, Prepared
@@ -11,7 +12,6 @@ from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.settings import EngineSettings
 from tokenloom.serving.validation import check_limits
-from tokenloom.text.chat import Chat
 from tokenloom.text.tokenizer import Tokenizer
 
 

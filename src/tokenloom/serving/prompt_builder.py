@@ -1,13 +1,13 @@
 """From a caller's input to the tokens of a prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tokenloom.chat.layout import ReplyStart
+from tokenloom.chat.renderer import Chat, Rendered
 from tokenloom.decoding.rules import check_tokens
 from tokenloom.errors import RequestError
 from tokenloom.options import Options
 from tokenloom.serving.inputs import Conversation, RawPrompt
-from tokenloom.text.chat import Chat, Rendered
-from tokenloom.text.reasoning import Thinking
 from tokenloom.text.tokenizer import Tokenizer
 
 _SHORT_TEXT = 1 << 16  # characters that can be tokenized whole, in a few megabytes, just to be counted
@@ -18,7 +18,7 @@ class BuiltPrompt:
     """A prompt that fits the context, and the state in which it leaves the answer."""
 
     tokens: list[int]
-    thinking: Thinking | None = None
+    start: ReplyStart = field(default_factory=ReplyStart)
     begun: str = ""  # the message that the answer continues
 
 
@@ -36,7 +36,7 @@ class PromptBuilder:
             rendered = self.render(item, options)
             self.check_might_fit(self._tokenizer.shield.remove(rendered.text), item.param)
             begun = item.messages[-1]["content"] if options.continue_final_message else ""
-            prompt = BuiltPrompt(self._tokenizer.encode_shielded(rendered.text), rendered.thinking, begun)
+            prompt = BuiltPrompt(self._tokenizer.encode_shielded(rendered.text), rendered.start, begun)
         elif isinstance(item.content, str):
             self.check_might_fit(item.content, item.param)
             prompt = BuiltPrompt(self._tokenizer.encode(item.content, item.add_special_tokens))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from tokenloom.chat.families import FAMILIES, THINKING
 from tokenloom.errors import SetupError
 
 
@@ -26,7 +27,24 @@ def _automatic(value: Any) -> Any:
 
 _AUTOMATIC = BeforeValidator(_automatic)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_VLLM_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"}
+# The names that vLLM and llama-server have for the same formats. Where theirs covers several, the template decides.
+_TOOL_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"}
+_TOOL_PARSERS |= {"openai": "harmony", "minimax": "minimax_m1", "cohere_command3": "command", "granite4": "hermes"}
+_TOOL_PARSERS |= {"pythonic": "auto"}
+_REASONING_PARSERS = dict.fromkeys(("deepseek", "deepseek_r1", "qwen3"), "think")
+_REASONING_PARSERS |= dict.fromkeys(
+    ("openai_gptoss", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2", "olmo3", "granite", "nemotron_v3"), "auto"
+)
+
+
+def _one_of(names: list[str], aliases: dict[str, str]) -> AfterValidator:
+    def check(value: str) -> str:
+        value = aliases.get(value, value)
+        if value not in names:
+            raise ValueError(f"should be one of {', '.join(names)}")
+        return value
+
+    return AfterValidator(check)
 
 
 class EngineSettings(BaseModel):
@@ -70,17 +88,12 @@ class EngineSettings(BaseModel):
     """Draft the next tokens from the prompt and the answer so far. On the native backend it never changes an answer."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
     """A Jinja template, or a file that holds one, in place of the model's."""
-    tool_call_parser: Annotated[
-        Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral", "mistral_list", "fallback"],
-        BeforeValidator(lambda value: _VLLM_PARSERS.get(str(value), value)),
-    ] = "auto"
-    """The format of tool calls. Default: whichever the chat template writes."""
+    tool_call_parser: Annotated[str, _one_of(["auto", *FAMILIES], _TOOL_PARSERS)] = "auto"
+    """The format of tool calls, by its name in structured-output.md. Default: whichever the chat template writes."""
     reasoning_parser: Annotated[
-        Literal["auto", "think", "mistral", "none"],
-        BeforeValidator(lambda value: "think" if value in ("deepseek", "deepseek_r1", "qwen3") else value),
-        Also("--reasoning-format"),
+        str, _one_of(["auto", "none", *THINKING], _REASONING_PARSERS), Also("--reasoning-format")
     ] = "auto"
-    """How thinking is marked. Default: as in the chat template."""
+    """How thinking is marked, by its name in structured-output.md, or `none`. Default: as in the chat template."""
     logits_processor: list[str] = Field(default_factory=list)
     """NAME=module:attribute or NAME=file.py:attribute. Repeatable."""
     defaults: Annotated[dict[str, Any], Also("--override-generation-config")] = Field(default_factory=dict)

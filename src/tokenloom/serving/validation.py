@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+from tokenloom.chat.renderer import Chat
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, Options
 from tokenloom.options.reading import SPELLINGS
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.text.chat import Chat
 
 _CHAT_ONLY = [
     "tool_choice",
     "parallel_tool_calls",
+    "enable_thinking",
     "reasoning_effort",
     "thinking_token_budget",
     "chat_template_kwargs",

@@ -1,7 +1,7 @@
 """The tokenizer of most models, run by Hugging Face's library."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +9,20 @@ import tokenizers
 
 from tokenloom.text.shield import any_of, secret_digits
 from tokenloom.text.tokenizer import Tokenizer
-from tokenloom.text.tokenizer_file import TokenizerFile
+from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, ReplyTokens, TokenizerFile
 
 _SHORT_TEXT = 2000  # characters that take less time to tokenize than getting the GIL back would
 
 
 class HfTokenizer(Tokenizer):
-    """`size` is the width of the logits, and `markers` are the texts that a reply's parser looks for."""
+    """`size` is the width of the logits."""
 
-    def __init__(self, file: TokenizerFile, size: int, markers: Sequence[str] = ()) -> None:
+    def __init__(self, file: TokenizerFile, size: int, reply: ReplyTokens = NO_REPLY_TOKENS) -> None:
         self._file = file
-        self.vocabulary = file.vocabulary(file.token_bytes(size), markers)
+        self.vocabulary = file.vocabulary(file.token_bytes(size), reply)
         self.shield = file.shield(self.vocabulary)
         self.named_tokens = file.named_tokens
-        self.end_tokens = file.end_tokens(size)
+        self.end_tokens = file.end_tokens(size, reply)
         self._markup = file.markup(size)
         self._markup_pattern = any_of([file.added[token].content for token in self._markup])
         self._alias = f"<{secret_digits()}"

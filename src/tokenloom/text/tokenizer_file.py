@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import tokenizers
@@ -11,6 +11,7 @@ from tokenloom.errors import SetupError
 from tokenloom.text.shield import Author, Shield
 from tokenloom.text.vocabulary import Vocabulary
 
+_ANY_SIZE = 1 << 31
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 # Tokens that end a turn, which some models' configs leave out of their end tokens.
@@ -25,6 +26,16 @@ class Pipeline(msgspec.Struct):
     normalizer: dict[str, Any] | None = None
     pre_tokenizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
+
+
+class ReplyTokens(NamedTuple):
+    """What a model's reply format says about its tokens."""
+
+    markers: Sequence[str] = ()  # the texts that its parser looks for; a token inside one is read as text
+    ends: Sequence[str] = ()  # tokens that end a turn, whatever the model's files say
+
+
+NO_REPLY_TOKENS = ReplyTokens()
 
 
 class TokenizerFile:
@@ -69,17 +80,16 @@ class TokenizerFile:
                 data[token] = added.content.encode()
         return data
 
-    def vocabulary(self, data: Sequence[bytes], markers: Sequence[str]) -> Vocabulary:
-        """`markers` are the texts that a reply's parser looks for. A special token inside one is read as text."""
-        joined = "\0".join(markers)
-        special = (token for token in self._special if token < len(data))
-        return Vocabulary(tuple(data), frozenset(token for token in special if self.added[token].content not in joined))
+    def vocabulary(self, data: Sequence[bytes], reply: ReplyTokens) -> Vocabulary:
+        special = (token for token in self._special if token < len(data) and not self._is_in(reply, token))
+        ends = (token for token in self.end_tokens(len(data), reply) if token in self.added)
+        return Vocabulary(tuple(data), frozenset([*special, *ends]))
 
     def shield(self, vocabulary: Vocabulary) -> Shield:
         unusable = {token for token in self.added if token >= vocabulary.size}
         tokens = {
             Author.MODEL: unusable | vocabulary.control,
-            Author.SYSTEM: unusable | self._special,
+            Author.SYSTEM: unusable | self._special | vocabulary.control,
             Author.USER: self.markup(vocabulary.size),
         }
         return Shield({author: [self.added[token].content for token in own] for author, own in tokens.items()})
@@ -92,11 +102,25 @@ class TokenizerFile:
             if token in self._special or token >= size or _MARKUP.fullmatch(added.content)
         }
 
-    def end_tokens(self, size: int, more: Sequence[int] = ()) -> tuple[int, ...]:
+    def markup_texts(self) -> list[str]:
+        return [self.added[token].content for token in sorted(self.markup(_ANY_SIZE))]
+
+    def end_tokens(self, size: int, reply: ReplyTokens, more: Sequence[int] = ()) -> tuple[int, ...]:
+        """One that comes inside a reply is left out. gpt-oss's `<|end|>` ends only a message of its turn."""
         usual = self.tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))
         turn_ends = [token for token in map(self.tokenizer.token_to_id, _TURN_ENDS) if token in self._special]
-        found = dict.fromkeys([usual, *turn_ends, *self._stated_ends, *more])
-        return tuple(token for token in found if token is not None and 0 <= token < size)
+        own = [token for token in map(self.tokenizer.token_to_id, reply.ends) if token in self.added]
+        found = dict.fromkeys([usual, *turn_ends, *self._stated_ends, *own, *more])
+        ends = [token for token in found if token is not None and 0 <= token < size]
+        return tuple([token for token in ends if not self._is_in(reply, token)] or ends)
+
+    def end_texts(self) -> set[str]:
+        """Of the end tokens that the model's files name."""
+        ends = self.end_tokens(_ANY_SIZE, NO_REPLY_TOKENS)
+        return {self.added[token].content for token in ends if token in self.added}
+
+    def _is_in(self, reply: ReplyTokens, token: int) -> bool:
+        return token in self.added and any(self.added[token].content in marker for marker in reply.markers)
 
 
 def _types_in(decoder: Mapping[str, Any] | None) -> Iterator[str]:

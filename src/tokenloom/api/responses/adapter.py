@@ -1,7 +1,9 @@
 """A Responses request and its answer."""
 
+import json
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from starlette.responses import Response
 
@@ -9,10 +11,12 @@ from tokenloom.api import schemas
 from tokenloom.api.bodies import Json, dump
 from tokenloom.api.errors import HttpError
 from tokenloom.api.openai import BOOKKEEPING
+from tokenloom.api.responses.input_items import input_items, page_of
 from tokenloom.api.responses.output import OutputItems
-from tokenloom.api.responses.reading import Toolbox, add_items
-from tokenloom.api.responses.store import Turn
+from tokenloom.api.responses.reading import TOOLS_ROLE, Toolbox, add_items
+from tokenloom.api.responses.store import ResponseStore, Turn, response_of
 from tokenloom.api.service import Call
+from tokenloom.api.tokens import about_model, count_prompt_tokens
 from tokenloom.api.wire import (
     Endpoint,
     ProtocolAdapter,
@@ -21,6 +25,7 @@ from tokenloom.api.wire import (
     refuse_unanswerable,
     server_sent_events,
 )
+from tokenloom.chat.messages import Message
 from tokenloom.errors import RequestError
 from tokenloom.events import Event, Finish, Prompt
 from tokenloom.options import Body, read_options
@@ -28,7 +33,6 @@ from tokenloom.options.formats import each_format, only_format, typed_format
 from tokenloom.options.reading import Found
 from tokenloom.serving.inputs import Conversation
 from tokenloom.serving.model import Model
-from tokenloom.text.messages import Message
 
 
 class ResponsesAdapter(ProtocolAdapter):
@@ -50,35 +54,34 @@ class ResponsesAdapter(ProtocolAdapter):
         self._messages: list[Message] = self._previous.conversation() if self._previous else []
         self._num_earlier = len(self._messages)
         self._last_earlier = dump(self._messages[-1:])
+        self._toolbox = toolbox = Toolbox()
+        for item in body.each("tools"):
+            toolbox.add(item)
         if isinstance(text := body.take("input"), str):
             self._messages.append({"role": "user", "content": text})
         else:
-            add_items(self._messages, body.each("input"))
-        messages = ([{"role": "system", "content": instructions}] if instructions else []) + self._messages
+            add_items(self._messages, body.each("input"), toolbox, _ItemFinder(store, call.owner))
+        toolbox.add_stored(self._messages[: self._num_earlier])
+        spoken = [message for message in self._messages if message["role"] != TOOLS_ROLE]
+        messages = ([{"role": "system", "content": instructions}] if instructions else []) + spoken
         if not messages:
             raise RequestError("input is required, and cannot be empty", "input")
         self.inputs = [Conversation(messages, "input")]
-        toolbox = Toolbox()
-        for item in body.each("tools"):
-            toolbox.add(item)
         self.options = read_options(body, model.defaults, self._given(body, toolbox))
         refuse_unanswerable(self.options, "n", "prompt_logprobs")
-        self._output = OutputItems(toolbox)
-        self._response = (
+        self._response: Json = (
             {"id": store.new_id()}
             | self._blank(body, model)
             | {"instructions": instructions, "previous_response_id": previous}
         )
+        self._output = OutputItems(toolbox, self._response["id"])
 
     @staticmethod
     def _given(body: Body, toolbox: Toolbox) -> Found:
-        given: Found = {"tools": (toolbox.tools or None, "tools")}
+        given: Found = {"tools": (toolbox.tools.finish(), "tools")}
         given["output_format"] = only_format(
             [*typed_format(body.inner("text").inner("format")), *each_format(body)]
         ) or (None, "")
-        reasoning = body.inner("reasoning")
-        if effort := reasoning.take("effort"):
-            given["reasoning_effort"] = (effort, "reasoning.effort")
         if "message.output_text.logprobs" in (body.optional("include", list) or ()):
             given["logprobs"] = (body.take("top_logprobs") or 0, "top_logprobs")
         elif body.take("top_logprobs") == 0 and not body.take("logprobs"):
@@ -134,9 +137,16 @@ class ResponsesAdapter(ProtocolAdapter):
             },
         }
         if self._store is not None:
-            add_items(self._messages, Body({"output": self._output.items}).each("output"))
-            self._store.put(self._owner, self._response, self._own_turn())
+            num_inputs = len(self._messages)
+            output = Body({"output": self._output.items}).each("output")
+            add_items(self._messages, output, self._toolbox, _ItemFinder(self._store, self._owner))
+            self._store.put(self._owner, self._response, self._own_turn(), num_inputs)
         return events
+
+    def keep_alive(self) -> Json | None:
+        """Codex's idle timer sees only events."""
+        is_running = self._response["status"] == "in_progress"
+        return {"type": "response.in_progress", "response": self._response} if is_running else None
 
     def closing(self) -> Iterable[Json]:
         return [{"type": f"response.{self._response['status']}", "response": self._response}]
@@ -154,6 +164,42 @@ class ResponsesAdapter(ProtocolAdapter):
         if num_kept and dump([self._messages[num_kept - 1]]) != self._last_earlier:  # new items have joined it
             num_kept -= 1
         return Turn(self._previous, num_kept, dump(self._messages[num_kept:]))
+
+
+class _ItemFinder:
+    """Finds the items that one request's references name. It reads each stored response once."""
+
+    def __init__(self, store: ResponseStore, owner: str) -> None:
+        self._store = store
+        self._owner = owner
+        self._items: dict[str, Json] = {}
+
+    def __call__(self, reference: Body) -> Json:
+        name = reference.required("id", str)
+        if name not in self._items:
+            with suppress(HttpError):
+                stored = self._store.get(self._owner, response_of(name))
+                items = json.loads(stored.response)["output"]
+                is_output = any(item["id"] == name for item in items)
+                self._items |= {item["id"]: item for item in (items if is_output else input_items(stored))}
+        if name not in self._items:
+            message = f"the item {name[:80]!r} is unknown, has expired, or was not stored"
+            raise HttpError(404, message, reference.path("id"), "not_found")
+        return self._items[name]
+
+
+async def _input_tokens(call: Call) -> Json:
+    def count(body: Body, model: Model) -> Json:
+        adapter = ResponsesAdapter(body, model, call)
+        return {"object": "response.input_tokens", "input_tokens": count_prompt_tokens(adapter, model)}
+
+    return await about_model(count)(call)
+
+
+async def _input_items(call: Call) -> Response:
+    stored = call.service.store.get(call.owner, call.http.path_params["id"])
+    page = await call.in_thread(lambda: dump(page_of(input_items(stored), call.http.query_params)))
+    return Response(page, media_type="application/json")
 
 
 async def _retrieve(call: Call) -> Response:
@@ -194,6 +240,18 @@ PROTOCOL = WireProtocol(
     endpoints=(
         Endpoint(
             paths=("/v1/responses",), summary="OpenAI's Responses", request_schema=_BODY, adapter=ResponsesAdapter
+        ),
+        Endpoint(
+            paths=("/v1/responses/input_tokens",),
+            summary="The length of a Responses prompt",
+            request_schema=_BODY,
+            handler=_input_tokens,
+        ),
+        Endpoint(
+            method="GET",
+            paths=("/v1/responses/{id}/input_items",),
+            summary="A stored response's input",
+            handler=_input_items,
         ),
         Endpoint(method="GET", paths=("/v1/responses/{id}",), summary="A stored response", handler=_retrieve),
         Endpoint(method="DELETE", paths=("/v1/responses/{id}",), summary="Deletes a stored response", handler=_delete),

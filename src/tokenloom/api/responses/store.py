@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tokenloom.api.bodies import Json, dump
 from tokenloom.api.errors import HttpError
-from tokenloom.text.messages import Message
+from tokenloom.chat.messages import Message
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +40,17 @@ class Stored:
 
     response: bytes
     turn: Turn
+    num_inputs: int  # of the conversation's messages; the rest are its output
     expires: float
+
+
+def item_id(prefix: str, response_id: str, place: int | str) -> str:
+    """It holds its response's id, so a reference to it needs no index."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{place}"
+
+
+def response_of(item: str) -> str:
+    return "resp_" + item.partition("_")[2].partition("_")[0]
 
 
 class ResponseStore:
@@ -57,8 +67,8 @@ class ResponseStore:
     def new_id(self) -> str:
         return f"resp_{self._id_tag}{secrets.token_hex(16)}"
 
-    def put(self, owner: str, response: Json, turn: Turn) -> None:
-        stored = Stored(dump(response), turn, time.monotonic() + self._max_seconds)
+    def put(self, owner: str, response: Json, turn: Turn, num_inputs: int = 0) -> None:
+        stored = Stored(dump(response), turn, num_inputs, time.monotonic() + self._max_seconds)
         if len(stored.response) + len(turn.messages) > self._max_bytes:
             return
         with self._lock:

@@ -19,6 +19,7 @@ from tokenloom.models.graph import Add, Graph, Scale
 from tokenloom.models.rope import RopeParameters, read_rope
 
 _LAYERS_OF_27B = 62
+_LAYERS_OF_LONG_MODELS = (34, 48, _LAYERS_OF_27B)  # 4B, 12B and 27B
 
 
 def build(graph: GraphBuilder) -> Graph:
@@ -78,10 +79,16 @@ def _text_model(model: Checkpoint) -> Checkpoint:
 
 
 def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The file lacks the scale of the scores. One model has its own, and libllama too tells that one by its depth."""
-    if config.get("num_hidden_layers") == _LAYERS_OF_27B:
-        return {"query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]}
-    return {"query_pre_attn_scalar": config["head_dim"]}
+    """The file lacks the scale of the scores. One model has its own, and libllama too tells that one by its depth.
+
+    Ollama's files may also lack the base and the stretch of the global layers' positions.
+    """
+    is_27b = config.get("num_hidden_layers") == _LAYERS_OF_27B
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    implied = {"query_pre_attn_scalar": scalar, "rope_theta": config.get("rope_theta", 1e6)}
+    if config.get("num_hidden_layers") in _LAYERS_OF_LONG_MODELS and not config["rope_scaling"]:
+        implied["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    return implied
 
 
 FAMILY = Family(

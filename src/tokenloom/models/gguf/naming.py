@@ -29,6 +29,8 @@ _SETTINGS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
+    "rope.global.freq_base": "rope_theta",  # these two are Ollama's
+    "rope.local.freq_base": "rope_local_base_freq",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
@@ -57,7 +59,7 @@ def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
     """The config and the tensors that the same model would have in transformers' format."""
     architecture = str(metadata.get("general.architecture"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    config: dict[str, Any] = {"sliding_window": None, "tie_word_embeddings": True, "rope_theta": 1e4}
+    config: dict[str, Any] = {"sliding_window": None, "tie_word_embeddings": True}
     config |= {ours: own[theirs] for theirs, ours in _SETTINGS.items() if theirs in own}
     config["model_type"], names = _family(architecture, config)
     config["vocab_size"] = tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None
@@ -68,6 +70,7 @@ def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
         if type(rotated := own.get("rope.dimension_count")) is int:
             config["partial_rotary_factor"] = (rotated + 0.5) / config["head_dim"]  # the half survives rounding down
         config |= names.implied_config(config)
+    config.setdefault("rope_theta", 1e4)
     pattern = own.get("attention.sliding_window_pattern")
     if isinstance(pattern, list):
         config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]

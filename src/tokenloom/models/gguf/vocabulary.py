@@ -32,6 +32,11 @@ _SPLITS = {
 }
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")  # and these start with a BOS
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# Tokens that end a turn. A file names at most three, and may have typed them as ordinary text.
+_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "[EOT]", "[EOS]"),
+)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
@@ -55,15 +60,14 @@ class GgufVocabulary:
 
     def end_tokens(self) -> tuple[int, ...]:
         ends = [token for name in ("eos", "eot", "eom") if (token := self._id(name)) is not None]
-        others = ["<|endoftext|>", *(["<|end|>"] if self._is_phi3 else [])]
-        return (*ends, *(self._tokens.index(text) for text in others if text in self._tokens))
+        return (*ends, *(token for token, text in enumerate(self._tokens) if text in _ENDS))
 
     def tokenizer_json(self) -> str:
         vocab: dict[str, int] = {}
         for token, text in enumerate(self._tokens):
             vocab[text if text and text not in vocab else f"[unused {token}]"] = token
         spec = self._sentencepiece(vocab) if self._kind == "llama" else self._byte_level(vocab)
-        types = self._list("token_type", int)
+        types = dict(enumerate(self._list("token_type", int))) | dict.fromkeys(self.end_tokens(), _CONTROL)
         spec["added_tokens"] = [
             {
                 "id": token,
@@ -73,7 +77,7 @@ class GgufVocabulary:
                 **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
             }
             for text, token in vocab.items()
-            if token < len(types) and types[token] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if types.get(token) in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
         bos = self._id("bos")
         if bos is not None and self._own.get(

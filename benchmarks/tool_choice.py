@@ -60,11 +60,14 @@ PROMPTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="such as http://127.0.0.1:8000/v1")
-    client = openai.OpenAI(base_url=parser.parse_args().url, api_key="none")
+    parser.add_argument("--think", action="store_true", help="let a model that can think do so")
+    given = parser.parse_args()
+    client = openai.OpenAI(base_url=given.url, api_key="none")
+    fields = {"max_tokens": 1024 if given.think else 60, "extra_body": {"think": given.think}}
 
     def ask(messages: list) -> openai.types.chat.ChatCompletionMessage:
         reply = client.chat.completions.create(
-            model="any", messages=messages, tools=TOOLS, tool_choice="auto", temperature=0, max_tokens=60
+            model="any", messages=messages, tools=TOOLS, tool_choice="auto", temperature=0, **fields
         )
         return reply.choices[0].message
 

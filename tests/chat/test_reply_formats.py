@@ -197,6 +197,20 @@ def test_a_call_may_pass_over_a_thought_that_the_prompt_opened():
     assert text in language and parse(language.layout, text) == ("", "", [("write.all", "{}")])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>Hm.</think>Yes.",
+        "\n<think>\nHm.\n</think>\n\nYes.",
+        "<think>Hm.</think>\n<think>\n\nYes.",
+        "<think>Hm.</think>\n</think>\nYes.",
+    ],
+)
+@pytest.mark.parametrize("opened", [False, True])
+def test_thinking_is_kept_apart_however_it_is_marked(text, opened):
+    assert parse(ReplyLayout(ReplyStart(replace(THINKING["think"], opened=opened))), text) == ("Hm.", "Yes.", [])
+
+
 def test_kimi_gets_its_own_id_back():
     layout = Language(layout=layout_of(FAMILIES["kimi_k2"])).layout
     text = written(FAMILIES["kimi_k2"], CALLS[1:]).replace(":0", ":7")

@@ -143,6 +143,7 @@ def test_formats(name, good, bad):
         ("$ref", {"$ref": "#/properties/a"}),
         ("minLength", STRING | {"minLength": "three"}),
         ("enum", STRING | {"enum": None}),
+        ("multipleOf", INTEGER | {"multipleOf": 0.123456789}),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_or_named(keyword, part):

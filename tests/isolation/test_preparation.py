@@ -93,8 +93,9 @@ def test_a_schema_that_multiplies_itself_is_refused_after_a_bounded_walk(monkeyp
         OutputFormat("json", WIDE),
         OutputFormat("grammar", f'root ::= r0\n{CHAIN}r9000 ::= "b"'),
         OutputFormat("grammar", "start: <|im_start|> | <[5000]> | j\nj: %json " + json.dumps(WIDE)),
+        OutputFormat("grammar", 'start: %json {"type": "integer", "multipleOf": 123456789}'),
     ],
-    ids=["in llguidance", "in GBNF", "with named tokens"],
+    ids=["in llguidance", "in GBNF", "with named tokens", "short but endless"],
 )
 def test_nothing_goes_on_compiling_after_the_time_limit(tokenizer, slow, monkeypatch):
     """The clock stands still until the worker starts and then jumps, so the machine's speed plays no part."""

@@ -159,6 +159,8 @@ def _read_thinking(reader: Reader, style: Thinking, sink: Sink) -> Parsing[None]
     yield from reader.skip_newlines(MOST_SPACE)
     yield from reader.until([style.closing], sink, trim="\n", certain=style.is_message)
     yield from reader.skip_newlines(MOST_SPACE)
+    while not style.is_message and (yield from reader.skip([style.opening, style.closing])):  # small models stutter
+        yield from reader.skip_newlines(MOST_SPACE)
 
 
 def _open_envelope(reader: Reader, envelopes: Sequence[Envelope]) -> Parsing[Envelope | None]:

@@ -103,12 +103,15 @@ class GrammarCompiler:
 
     def _first_that_compiles(self, output: OutputFormat | None, layout: ReplyLayout) -> tuple[Translation, Grammar]:
         may_relax = any(not tool.strict for tool in layout.tools) or (output is not None and not output.strict)
+        # A schema inside a Lark grammar goes to llguidance unseen, and a short one can keep it busy for hours.
+        given = [each for each in (output, *(tool.grammar for tool in layout.tools)) if each is not None]
+        is_suspect = any(each.kind == "grammar" and "%json" in each.value for each in given)
         errors = []
         for rigour in Rigour if may_relax else [Rigour.FULL]:
             source = translate(output, layout, self._tokenizer, rigour)
             try:
                 for text, param in source.alternatives:
-                    if not isolation.survives_compiling(text, self._tokenizer, self._seconds):
+                    if not isolation.survives_compiling(text, self._tokenizer, self._seconds, is_suspect):
                         raise RequestError(f"{param} is too intricate to compile", param, "grammar_error")
                 return source, self._build(source)
             except RequestError as error:

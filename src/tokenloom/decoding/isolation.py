@@ -28,9 +28,10 @@ _SMALL_TO_COMPILE = 32_000
 _POLL_SECONDS = 0.02
 
 
-def survives_compiling(source: str, tokenizer: Tokenizer, seconds: float) -> bool:
-    """Tries a large grammar out. Once this has returned True, compiling it here is known to end, and in time."""
-    if len(source) <= _SMALL_TO_COMPILE or not tokenizer.end_tokens:  # without one it is refused anyway
+def survives_compiling(source: str, tokenizer: Tokenizer, seconds: float, is_suspect: bool) -> bool:
+    """Tries a large or suspect grammar out. Once this has returned True, compiling it here is known to end in time."""
+    is_small = len(source) <= _SMALL_TO_COMPILE and not is_suspect
+    if is_small or not tokenizer.end_tokens:  # without one it is refused anyway
         return True
     # A grammar may name tokens, so the trial has all the special ones. Of the others it needs only the single bytes.
     vocabulary = tokenizer.vocabulary

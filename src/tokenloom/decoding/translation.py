@@ -124,7 +124,11 @@ class _Translator:
             return self._source(grammar)
         try:
             source = self._source(grammar)
-            if len(source) > _LARGEST_TRIED_ALONE or not LLMatcher.validate_grammar(_listed(source)):
+            if (
+                len(source) > _LARGEST_TRIED_ALONE
+                or "%json" in source
+                or not LLMatcher.validate_grammar(_listed(source))
+            ):
                 return source
         except RequestError:
             pass

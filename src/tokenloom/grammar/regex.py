@@ -8,6 +8,7 @@ import enum
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tokenloom.grammar import charset
 from tokenloom.grammar.charset import Charset
@@ -83,7 +84,12 @@ ANY_TEXT = _node(Kind.REPEAT, (ANY_CHARACTER,))
 
 
 def text(literal: str) -> Regex:
-    return sequence(*(chars(charset.of(character)) for character in literal))
+    return sequence(*map(_character, literal))
+
+
+@lru_cache(maxsize=1024)
+def _character(character: str) -> Regex:
+    return chars(charset.of(character))
 
 
 def one_of(literals: Iterable[str]) -> Regex:

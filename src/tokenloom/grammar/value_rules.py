@@ -20,6 +20,7 @@ class ValueRules:
         self._lark = lark
         self._notation = notation
         self._names: dict[Value | None, str] = {}  # under None, the value that is anything
+        self._marks: dict[str, str] = {}
         self._pending: list[tuple[str, Value]] = []
         self._escapers = {quote: Escaper(quote, notation.is_python) for quote in "\"'"[: 1 + notation.is_python]}
 
@@ -89,7 +90,9 @@ class ValueRules:
         return f"{key} {self._mark(':')} {self._name(value)}"
 
     def _mark(self, text: str) -> str:
-        return self._lark.lexeme(self._notation.mark(text))
+        if text not in self._marks:
+            self._marks[text] = self._lark.lexeme(self._notation.mark(text))
+        return self._marks[text]
 
 
 def item_rules(

@@ -14,6 +14,7 @@ from tokenloom.grammar.schema.shapes import Bound, Number, exact
 LARGEST = 10**40  # a bound that is further out is brought in to here
 _ZERO = Fraction(0)
 _PLACES = 20  # after the point, in a number that has a bound
+_LARGEST_STEP = 100_000
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -133,13 +134,17 @@ def _up_to(bound: Fraction) -> Regex:
 
 
 def _multiples(low: Fraction | None, high: Fraction | None, step: Fraction) -> str:
+    # llguidance has a state for each remainder of the step's digits, and may visit them all with no limit on its time.
+    digits = next((scaled for places in range(_PLACES) if (scaled := step * 10**places).denominator == 1), math.inf)
+    if digits > _LARGEST_STEP:
+        raise UnwritableStep
     limit = _EXACT_IN_A_FLOAT // step.denominator
     schema: dict[str, object] = {"type": "integer" if step.denominator == 1 else "number"}
     for key, value in (("multipleOf", step), ("minimum", low), ("maximum", high)):
         if value is not None:
             value = min(max(value, Fraction(-limit)), Fraction(limit))
             schema[key] = int(value) if value.denominator == 1 else float(value)
-    is_too_far = step > limit or (low or 0) > limit or (high or 0) < -limit
+    is_too_far = (low or 0) > limit or (high or 0) < -limit
     if is_too_far or LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]})):
         raise UnwritableStep
     return json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})

@@ -148,6 +148,16 @@ def test_calls_are_written_into_the_content_of_a_template_that_asks_for_them_but
     assert text.endswith('<tool_call>\n{"name": "look", "arguments": {"city": "W_in1"}}\n</tool_call><|tool|>W_out1')
 
 
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_written_call_has_one_empty_thought_before_it(thinks):
+    source = """{{ tools | tojson }} <tool_call>\n{"name": NAME}{% for m in messages %}<|{{ m.role }}|>
+{%- if m.role == "assistant" and not enable_thinking %}<think></think>{% endif %}{{ m.content }}{% endfor %}"""
+    text = chat_from(source)[0].render(
+        [QUESTION, calling("", 1), result(1)], Options(tools=TOOLS, enable_thinking=thinks)
+    )
+    assert "<|assistant|><think></think><tool_call>" in text.text
+
+
 def test_an_end_token_inside_a_reply_does_not_end_it():
     _, tokenizer = chat_from(models.chat_template("gptoss"))
     assert tokenizer.decode(tokenizer.end_tokens) == "</s><|return|><|call|>"

@@ -7,7 +7,7 @@ from tokenloom.chat import derive, probe
 from tokenloom.chat.families import FALLBACK, FAMILIES, THINKING
 from tokenloom.chat.formats import ReplyFormat, Thinking
 from tokenloom.chat.history import HistoryTraits, adapt
-from tokenloom.chat.history_probes import find_message_form, find_traits
+from tokenloom.chat.history_probes import find_empty_thought, find_message_form, find_traits
 from tokenloom.chat.probe import Prober, said
 from tokenloom.chat.switches import Switches, find_switches
 from tokenloom.chat.template import Template
@@ -73,7 +73,10 @@ def detect_chat_format(
         reply = replace(reply, thinking=derive.with_own_spacing(reply.thinking, turns, prompt_if_off))
 
     uses_tools = reply.name != FALLBACK.name
-    with_tools = TemplateUse(tool_prober.template, find_traits(tool_prober, form, reply, uses_tools))
+    traits = find_traits(tool_prober, form, reply, uses_tools)
+    if reply.thinking is not None and not traits.writes_calls:
+        traits = replace(traits, empty_thought=find_empty_thought(tool_prober, reply.thinking, switches.off))
+    with_tools = TemplateUse(tool_prober.template, traits)
     without_tools = with_tools
     if tool_prober is not prober:
         without_tools = TemplateUse(prober.template, find_traits(prober, find_message_form(prober), reply, uses_tools))

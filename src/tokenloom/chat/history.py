@@ -46,6 +46,7 @@ class HistoryTraits:
     takes_user_after_results: bool = True
     takes_stray_results: bool = True
     prose: Prose = Prose.AS_IT_IS
+    empty_thought: str = ""  # it begins each turn whose calls we write
 
 
 def adapt(messages: list[Message], traits: HistoryTraits, calls: CallFormat, after_results: str = "") -> list[Message]:
@@ -163,7 +164,7 @@ def _adapted_turn(turn: list[Message], traits: HistoryTraits, calls: CallFormat,
     if "tool_calls" in first and (not traits.writes_calls or prose is Prose.WITH_CALLS_WRITTEN):
         written = calls.write([call["function"] for call in first["tool_calls"]])
         first = {key: value for key, value in first.items() if key != "tool_calls"}
-        first["content"] = f"{first['content']}\n{written}".lstrip()
+        first["content"] = traits.empty_thought + f"{first['content']}\n{written}".lstrip()
     elif prose is Prose.IN_THE_THINKING:
         thought = "\n\n".join(filter(None, (first.get("reasoning_content"), first["content"])))
         first = {**first, "content": "", "reasoning_content": thought}

@@ -1,12 +1,13 @@
 """Finds a template's traits: for each, the least change with which it renders a conversation and loses none of it."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from tokenloom.chat import probe
 from tokenloom.chat.families import FALLBACK
-from tokenloom.chat.formats import ReplyFormat
+from tokenloom.chat.formats import ReplyFormat, Thinking
 from tokenloom.chat.history import HistoryTraits, Prose, adapt
 from tokenloom.chat.messages import Message
 from tokenloom.chat.probe import ARGUMENTS, IDS, Prober, calling, said
@@ -75,6 +76,18 @@ def find_traits(prober: Prober, form: HistoryTraits, reply: ReplyFormat, uses_to
     if trial.traits.prose is Prose.WITH_CALLS_WRITTEN:  # the template then takes it for an answer
         trial.choose([_QUESTION, talking, _RESULT, _ANSWER, _NEXT_QUESTION], {"prose": Prose.IN_THE_RESULT})
     return trial.traits
+
+
+def find_empty_thought(prober: Prober, thinking: Thinking, off: dict[str, Any]) -> str:
+    """What a template puts before a past answer only when thinking is off, since otherwise the client would send it.
+
+    A model that is shown its own call with no thought before it, not even an empty one, tends to make the call again.
+    """
+    pattern = rf"{re.escape(thinking.opening)}\s*{re.escape(thinking.closing)}\s*(?={probe.ANSWER})"
+    if_on, if_off = (
+        re.search(pattern, prober.render([_QUESTION, _ANSWER, _NEXT_QUESTION], each) or "") for each in ({}, off)
+    )
+    return if_off[0] if if_off and not if_on else ""
 
 
 class _Trial:

@@ -122,6 +122,8 @@ class Chat:
                 if isinstance(refusal, TemplateOverrun):
                     break
             else:
+                if empty := use.traits.empty_thought:  # with thinking off, the template has written one too
+                    text = text.replace(empty * 2, empty)
                 return text if text.startswith(self._bos) else self._bos + text
         raise RequestError(f"the chat template refuses these messages: {refusals[0][:500]}", "messages")
 

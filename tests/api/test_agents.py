@@ -34,7 +34,11 @@ def test_an_image_is_refused_in_the_question_and_passed_over_in_the_history(serv
         MESSAGES: user([{"type": "tool_result", "tool_use_id": "c", "content": [IMAGES[route]]}])[0],
     }[route]
     assert ask(server, route, picture).status_code == 400
-    for history in ([*picture, {"role": "assistant", "content": "Hm."}, *user("Forget it.")], [*user("Look."), result]):
+    for history in (
+        [*picture, {"role": "assistant", "content": "Hm."}, *user("Forget it.")],
+        [*user("Look."), result],
+        [*user("Look."), result, *picture],
+    ):
         response = ask(server, route, history)
         assert response.status_code == 200 and response.headers["x-ignored-fields"].endswith("[0]")
 
@@ -136,6 +140,15 @@ def test_odd_tools_among_many_are_dropped_or_loosened_and_named(server):
     named = response.headers["x-ignored-fields"].split(",")
     assert response.status_code == 200 and [name[:8] for name in named] == [f"tools[{n}]" for n in range(1, 7)]
     assert server.refused(CHAT, tools=odd[:1])["param"] == "tools[0].function.name"
+
+
+def test_odd_entries_among_the_tools_of_responses(server):
+    tools = ["a name", {"type": "namespace", "tools": 3}, {"type": "namespace", "name": "home", "tools": [FLAT_LAMP]}]
+    allowed = [{"type": "web_search"}, {"type": "function", "name": "set_lamp", "namespace": "home"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    response = post(server, RESPONSES, tools=tools, tool_choice=choice, max_tokens=30)
+    assert response.json()["output"][0]["namespace"] == "home"
+    assert response.headers["x-ignored-fields"] == "tools[0],tools[1],tool_choice.tools[0]"
 
 
 def test_no_call_is_even_spelled_when_none_may_be_made(thinker):

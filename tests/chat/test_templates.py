@@ -11,7 +11,7 @@ from support.client import record
 from support.grammars import Language
 from support.replies import REAL, calls_in, chat_from, parse, real_chat
 from tokenloom.chat import detection
-from tokenloom.chat.layout import ReplyLayout
+from tokenloom.chat.layout import ReplyLayout, ReplyStart
 from tokenloom.chat.messages import tool_call
 from tokenloom.chat.probe import beyond
 from tokenloom.chat.switches import EFFORTS
@@ -73,6 +73,7 @@ HISTORIES = {
     "an empty answer": [QUESTION, said("assistant", ""), NEXT],
     "a loop": [SYSTEM, QUESTION, calling("", 1), result(1), calling("", 2), result(2)],
     "parallel calls with prose": [QUESTION, calling("prose", 1, 2), result(1), result(2)],
+    "a finished loop with prose": [QUESTION, calling("prose", 1), result(1), ANSWER, NEXT],
     "an interruption": [SYSTEM, QUESTION, calling("", 1), result(1), NEXT],
     "a call with no result": [QUESTION, calling("", 1), NEXT],
     "a result with no call": [QUESTION, ANSWER, result(1), NEXT],
@@ -137,6 +138,45 @@ def test_a_late_system_message_leaves_the_prompt_before_it_as_it_was(name):
     *earlier, late = HISTORIES["a late system message"]
     before, after = (real_chat(name).render(each, Options()).text for each in (earlier, [*earlier, late]))
     assert after.startswith(before[: before.index("W_next")])
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_prose_and_the_order_of_results_do_not_change_how_a_prompt_ends(name):
+    plain, odd = (
+        real_chat(name).render([QUESTION, *turn], Options(tools=TOOLS)).text
+        for turn in ([calling("", 1, 2), result(1), result(2)], [calling("prose", 1, 2), result(2), result(1)])
+    )
+    assert plain.partition("W_out2")[2] == odd.partition("W_out2")[2]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm5", "deepseekv4_1_flash"])
+def test_a_thought_that_is_continued_has_no_other_before_it(name):
+    messages = [QUESTION, {"role": "assistant", "content": "<think>\nSo"}]
+    prompt = real_chat(name).render(messages, Options(continue_final_message=True))
+    assert prompt.text.partition("W_q")[2].count("think>") == 1 and prompt.text.endswith("<think>\nSo")
+    assert prompt.start.thinking.opened
+
+
+def test_an_answer_that_is_continued_is_not_left_inside_a_thought():
+    chat, _ = chat_from(
+        "{% for m in messages %}<|{{ m.role }}|>{{ '<think>' if m.role == 'assistant' }}{{ m.content }}{% endfor %}"
+    )
+    assert chat.render([QUESTION, ANSWER], Options(continue_final_message=True)).text.endswith("<think></think>\n\nW_a")
+
+
+def test_a_format_whose_tags_are_the_parameters_names_is_derived():
+    check_own_turn("""{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}
+{%- for c in m.tool_calls %}<use tool="{{ c.function.name }}">{% for k, v in c.function.arguments.items() -%}
+<{{ k }}>{{ v if v is string else v | tojson }}</{{ k }}>{% endfor %}</use>{% endfor %}<|end|>{% endfor %}
+{%- if add_generation_prompt %}<|assistant|>{% endif %}""")
+
+
+def test_harmonys_less_usual_messages():
+    reply = real_chat("gptoss").reply
+    thought = reply.thinking.opening + "Hm." + reply.thinking.closing
+    text = thought * 2 + "<|channel|>final <|constrain|>json<|message|>{}"
+    assert parse(ReplyLayout(ReplyStart(reply.thinking, reply.envelopes)), text) == ("Hm.\n\nHm.", "{}", [])
+    assert reply.call_openings == [" to=functions."]
 
 
 def test_calls_are_written_into_the_content_of_a_template_that_asks_for_them_but_drops_them():

@@ -13,6 +13,13 @@ from tokenloom.chat.layout import ReplyLayout, ReplyStart
 from tokenloom.decoding.compiler import GrammarCompiler
 
 INTEGER, STRING, AGAIN = {"type": "integer"}, {"type": "string"}, {"$ref": "#"}
+NUMBER = {"type": "number"}
+FORMATTED = {
+    "regex": "^(a|[a-f]+)$",
+    "email": "ann@a-b.org",
+    "uri": "https://a.org/b%20c",
+    "date-time": "2026-12-26T10:00:00+01:00",
+}
 RECURSIVE = [
     record(rest={"anyOf": [AGAIN, {"type": "null"}]}),
     {"anyOf": [record(a=AGAIN, b=AGAIN), record(z=INTEGER)]},
@@ -36,15 +43,31 @@ def test_any_path_closes_validly_in_time(real, schema, thinking):
         jsonschema.validate(json.loads(text.split("</think>", 1)[-1] if thinking else text), schema)
 
 
-@pytest.mark.parametrize("schema", RECURSIVE)
-def test_a_recursive_answer_is_not_closed_while_there_is_room(schema):
-    language = Language(schema)
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (RECURSIVE[0], {"rest": {"rest": {"rest": None}}}),
+        (RECURSIVE[1], {"a": {"a": {"z": 10}, "b": {"z": 1}}, "b": {"z": 2}}),
+        (RECURSIVE[2], [{"a": {"zebra": "far"}}] * 3),
+        (record(score=NUMBER, count=INTEGER, why=STRING), {"score": 0.85, "count": -25, "why": "So, [it] is}."}),
+        ({"type": "array", "items": NUMBER, "minItems": 2}, [0.25, 1e-07, 3]),
+        (
+            record(a=INTEGER | {"multipleOf": 15}, b=INTEGER | {"multipleOf": 1000}, c=STRING),
+            {"a": 45, "b": 12000, "c": ""},
+        ),
+        (record(**{f"p{n}": NUMBER for n in range(300)}), {f"p{n}": 0.5 for n in range(300)}),
+        (record(**{name: STRING | {"format": name} for name in FORMATTED}, last=INTEGER), FORMATTED | {"last": 1}),
+    ],
+    ids=range(8),
+)
+def test_an_answer_is_not_closed_while_there_is_room(real, schema, value):
+    language = Language(schema, **real)
     closer, grammar = language.closer(), language.grammar.copy()
-    deep = {0: '{"rest": {"rest": {', 1: '{"a": {"a": {"a', 2: '[[{"a": ['}[RECURSIVE.index(schema)]
-    plan = closer.first(grammar, 500)
-    for token in language._tokenizer.encode_fragment(deep):
-        plan = closer.after(grammar, token, plan, 500)
-        assert plan is not None
+    plan = closer.first(grammar, 9000)
+    tokens = real["tokenizer"].encode_fragment(json.dumps(value))
+    for index, token in enumerate(tokens[:150]):
+        plan = closer.after(grammar, token, plan, 9000)
+        assert plan is not None, real["tokenizer"].decode(tokens[: index + 1])
         grammar.advance([token])
 
 

@@ -7,6 +7,10 @@ import pytest
 
 from support.grammars import BYTES, Language
 from tokenloom.errors import RequestError
+from tokenloom.grammar.budget import Budget
+from tokenloom.grammar.gbnf.lexemes import choose_lexemes
+from tokenloom.grammar.gbnf.reader import GbnfReader
+from tokenloom.grammar.regex import Kind, Regex
 
 ALPHABET = "ab."
 RULES = ["root", "x", "y"]
@@ -104,6 +108,15 @@ def test_random_grammars_take_exactly_what_the_reference_does(first_seed):
 def test_notation(source, good, bad):
     language = Language(source, "grammar")
     assert good in language and bad not in language
+
+
+@pytest.mark.parametrize("repeat", "*+")
+def test_free_text_among_nested_parts_stays_one_lexeme(repeat):
+    source = f'root ::= "<" (text | root | "&"){repeat} ">"\ntext ::= [^<>&]+'
+    assert all(text in Language(source, "grammar") for text in ("<ab<c>&&d>", "<<a>>"))
+    assert ("<>" in Language(source, "grammar")) == (repeat == "*")
+    rules = choose_lexemes(GbnfReader(source, None, Budget(10**6)).read(), Budget(10**6))
+    assert not any(isinstance(symbol, Regex) and symbol.kind is Kind.REPEAT for symbol in rules)
 
 
 def test_tokens_by_id_and_by_name():

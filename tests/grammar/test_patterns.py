@@ -55,7 +55,15 @@ def test_no_answer_breaks_its_pattern(is_negated):
 
 @pytest.mark.parametrize(
     ("pattern", "good", "bad"),
-    [("a{", "a{", "a"), (r"^[^[\]]$", "a", "]"), (r"^\0$", "\0", "0"), (r"^\d$", "3", "٣"), (r"^\p{Lu}$", "É", "é")],
+    [
+        ("a{", "a{", "a"),
+        (r"^[^[\]]$", "a", "]"),
+        (r"^((?!-)[a-z-]+\.)+$", "my-site.a.", "a.-b."),
+        ("^((?!ab).)*$", "ba", "bab"),
+        (r"^\0$", "\0", "0"),
+        (r"^\d$", "3", "٣"),
+        (r"^\p{Lu}$", "É", "é"),
+    ],
 )
 def test_spellings_in_a_pattern(pattern, good, bad):
     language = Language({"type": "string", "pattern": pattern})

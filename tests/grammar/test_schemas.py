@@ -49,6 +49,8 @@ CASES = [
         [{}],
     ),
     (True, [1, {"a": [None]}], []),
+    ({"type": "number", "multipleOf": 0.25, "maximum": 2}, [0.5, 1.75, 2.0, -8], [0.3, 2.25]),
+    ({"enum": [1.0, 2.5]}, [1, 1.0, 2.5], [2]),
     (
         {"properties": {"a": INTEGER, "up": {"type": "object", "$ref": "#", "required": ["a"]}}},
         [{"up": {"a": 1, "up": {"a": 2}}}],
@@ -113,15 +115,15 @@ def test_what_would_be_invalid_once_it_is_parsed(schema, text):
         ("date", "2024-02-29", "2100-02-29"),
         ("date-time", "2026-12-31T23:59:59.5+01:00", "2026-04-31T00:00:00Z"),
         ("duration", "P1DT12H", "P"),
-        ("email", "ann.lee+x@mail.example.org", "ann..lee@example.org"),
-        ("hostname", "a-b.example", "-a.example"),
+        ("email", "ann.lee+x=y@mail.cs.a--b.ac.uk", "ann..lee@example.org"),
+        ("hostname", "my--app.a.b.c.svc.cluster.local", "-a.example"),
         ("ipv4", "10.0.0.255", "10.0.0.256"),
         ("ipv6", "fe80::1:2", "1::2::3"),
         ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
-        ("uri", "https://u@example.org:8/a%20b?c=d#e", "no scheme"),
+        ("uri", "https://u@[::1]:8/a%20b?c=d#e", "no scheme"),
         ("uri-reference", "../a?b", "a b"),
         ("json-pointer", "/a~1b/0", "/~2"),
-        ("regex", r"^(?:[a-z]+|\d{2})\.$", "(a"),
+        ("regex", r"^(?:([^/]+)|\d{2,4})\.$", "(a"),
     ],
 )
 def test_formats(name, good, bad):
@@ -139,6 +141,7 @@ def test_formats(name, good, bad):
         ("oneOf", STRING | {"oneOf": [{"format": "date"}, {"format": "time"}]}),
         ("pattern", STRING | {"pattern": r"(a)\1"}),
         ("pattern", STRING | {"pattern": "(a"}),
+        ("pattern", STRING | {"pattern": "^(?:a|-(?!-))+$"}),
         ("$ref", {"$ref": "http://example.invalid/schema"}),
         ("$ref", {"$ref": "#/properties/a"}),
         ("minLength", STRING | {"minLength": "three"}),
@@ -158,6 +161,19 @@ def test_what_cannot_be_enforced_is_refused_or_named(keyword, part):
 def test_a_loose_schema_keeps_every_branch_of_a_one_of():
     language = Language({"oneOf": [INTEGER, {"type": "number"}]}, strict=False)
     assert "1" in language and language.ignored == ["schema#/oneOf"]
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "name"),
+    [
+        ({"type": "array", "items": STRING, "enum": ["x"]}, ["x"], "enum"),
+        ({"patternProperties": {"(?<!a)b": INTEGER}, "additionalProperties": False}, {"b": 1}, "patternProperties"),
+        (AB | {"anyOf": [{"allOf": [{"$ref": "#/properties/p"}, {"required": ["a"]}]}]}, {"a": 1}, "$ref"),
+    ],
+)
+def test_a_loose_schema_does_without_a_keyword_that_leaves_nothing(part, value, name):
+    language = Language(record(p=part), strict=False)
+    assert json.dumps({"p": value}) in language and language.ignored == [f"schema#/properties/p/{name}"]
 
 
 @pytest.mark.parametrize("schema", [False, INTEGER | {"minimum": 2, "maximum": 1}, record(again={"$ref": "#"})])

@@ -66,7 +66,7 @@ def _add_tool(item: Body, tools: ToolList) -> Tool | None:
 
 def read_tools(body: Body) -> ToolList:
     tools = ToolList()
-    for item in body.each("tools"):
+    for item in body.each("tools", lenient=True):
         _add_tool(item, tools)
     return tools
 
@@ -84,6 +84,7 @@ def read_message(item: Body, tools: ToolList, is_question: bool) -> list[Message
         return [message | {"content": read_content(item)}]
     results = []
     texts = []
+    thoughts = []
     for block in item.each("content"):
         block.accept(("cache_control", "signature", "caller", "parsed_output"))
         match block.optional("type", str):
@@ -99,13 +100,15 @@ def read_message(item: Body, tools: ToolList, is_question: bool) -> list[Message
                 call = tool_call(block.optional("id", str), block.required("name", str), block.optional("input", dict))
                 message.setdefault("tool_calls", []).append(call)
             case "thinking":
-                message["reasoning_content"] = block.optional("thinking", str) or ""
+                thoughts.append(block.optional("thinking", str))
             case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":
                 block.drop()
             case "tool_addition" | "tool_removal":
                 texts.append(_change_tools(block, tools))
             case _:
                 texts.append(_read_block(block, is_question))
+    if any(thoughts):
+        message["reasoning_content"] = _lines(*thoughts)
     return results + ([message | {"content": "\n".join(texts)}] if texts or not results else [])
 
 

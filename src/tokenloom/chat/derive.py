@@ -7,7 +7,7 @@ from dataclasses import replace
 from tokenloom.chat import probe
 from tokenloom.chat.arguments import ArgumentSyntax, Keywords, Literal, Nested, Tagged
 from tokenloom.chat.arguments.tagged import KINDS
-from tokenloom.chat.formats import SLOT, CallFormat, Envelope, Thinking
+from tokenloom.chat.formats import SLOT, CallFormat, Envelope, Thinking, common_prefix
 from tokenloom.chat.probe import ANSWER, NUMBER, NUMBER_KEY, TAG, TEXT, TEXT_KEY, THOUGHT
 from tokenloom.chat.turns import Turns
 from tokenloom.grammar.notation import Notation
@@ -114,7 +114,7 @@ def derive_calls(
     tail, separator, closing = last.rstrip(), None, last[len(last.rstrip()) :]
     if between is not None and between.endswith(head):
         between = between.removesuffix(head)
-        tail = _at_a_boundary(probe.common_prefix(between, last), last).rstrip()
+        tail = _at_a_boundary(common_prefix(between, last), last).rstrip()
         separator, closing = between[len(tail) :], last[len(tail) :]
 
     match = _TRIGGER.match(opening)
@@ -163,7 +163,7 @@ def _tags(parts: re.Match[str], rich_call: str) -> tuple[ArgumentSyntax, int, in
     if nested := re.fullmatch(rf"(.+)</{TEXT_KEY}>\1<", middle):
         return Nested(nested[1]), parts.end(1) - len(nested[1]) - 1, parts.start(5) + len(middle) - 1
     middle = middle.replace(TEXT_KEY, "{name}")
-    after_value = _at_a_boundary(probe.common_prefix(middle, after.replace(NUMBER_KEY, "{name}")), middle)
+    after_value = _at_a_boundary(common_prefix(middle, after.replace(NUMBER_KEY, "{name}")), middle)
     rest = middle[len(after_value) :]
     before_key = _common_suffix(before, rest)
     if not after_value.strip() or not before_key:
@@ -196,7 +196,7 @@ def _at_a_boundary(prefix: str, text: str) -> str:
 
 def _common_suffix(first: str, second: str) -> str:
     """It does not begin inside a tag."""
-    suffix = probe.common_prefix(first[::-1], second[::-1])[::-1]
+    suffix = common_prefix(first[::-1], second[::-1])[::-1]
     start = len(first) - len(suffix)
     return first[max([start, *(tag.end() for tag in TAG.finditer(first) if tag.start() < start < tag.end())]) :]
 

@@ -87,6 +87,7 @@ def _harmony() -> ReplyFormat:
     envelopes = (
         Envelope("<|channel|>final<|message|>", "<|end|>"),
         Envelope("<|channel|>commentary<|message|>", next_message, before_end=None, before_calls=""),
+        Envelope("<|channel|>final <|constrain|>json<|message|>", "<|end|>", is_optional=True),
     )
     thinking = Thinking("<|channel|>analysis<|message|>", next_message, is_message=True)
     return ReplyFormat("harmony", calls, thinking, envelopes, end_tokens=("<|return|>", "<|call|>"))

@@ -126,12 +126,18 @@ class ReplyFormat:
         """Texts with which only a call begins. A bare call in plain JSON has none."""
         if self.calls.trigger:
             return [self.calls.trigger]
-        starts = {SLOT.split(head)[0] for head in self.calls.spellings(self.calls.head)}
-        others = [each.opening for each in self.envelopes]
-        return sorted(start for start in starts if others and not any(other.startswith(start) for other in others))
+        starts = {SLOT.split(head)[0] for head in self.calls.spellings(self.calls.head)} if self.envelopes else set()
+        # Less what an envelope begins with too, since a ban rules out the first token of its text.
+        own = (start[max(len(common_prefix(start, each.opening)) for each in self.envelopes) :] for start in starts)
+        return sorted({text for text in own if text})
 
 
 def fill(text: str, name: str, index: int) -> str:
     """A head or a tail with something in each slot."""
     values = {"{name}": name, "{index}": str(index), "{id}": f"call{index:05}"}
     return SLOT.sub(lambda slot: values[slot[0]], text)
+
+
+def common_prefix(first: str, second: str) -> str:
+    size = min(len(first), len(second))
+    return first[: next((place for place in range(size) if first[place] != second[place]), size)]

@@ -69,7 +69,9 @@ def mended(messages: list[Message]) -> list[Message]:
     """Every call has a result after it, and every result has a call before it."""
     found: list[Message] = []
     for first, *results in _turns(without_strays(messages)):
-        unanswered = first.get("tool_calls", [])[len(results) :]
+        calls = first.get("tool_calls", [])
+        answered = {result.get("tool_call_id") for result in results}
+        unanswered = [call for call in calls if call["id"] not in answered][: len(calls) - len(results)]
         found += [first, *results]
         found += [{"role": "tool", "tool_call_id": call["id"], "content": _NO_RESULT} for call in unanswered]
     return found
@@ -133,10 +135,10 @@ def _with_systems_placed(messages: list[Message], traits: HistoryTraits) -> list
     if len(leading) > 1 and not (traits.takes_several_systems and traits.takes_system):
         leading = [_joined(leading)]
     users = [index for index, message in enumerate(rest) if message["role"] == "user"]
-    if leading and not traits.takes_system:
+    if leading and not (traits.takes_system and (users or traits.keeps_system_after_results)):
         if users[:1] == [0]:
             return [_joined([*leading, rest[0]]), *rest[1:]]
-        return [{**leading[0], "role": "user"}, *rest]
+        return [{**_joined(leading), "role": "user"}, *rest]
     if leading and users and rest[-1]["role"] != "user" and not traits.keeps_system_after_results:
         last = users[-1]  # where such a template put it a turn ago
         return [*rest[:last], _joined([*leading, rest[last]]), *rest[last + 1 :]]
@@ -160,6 +162,9 @@ def _adapted_turn(turn: list[Message], traits: HistoryTraits, calls: CallFormat,
     first, *results = turn
     if first["role"] == "tool":
         return turn if traits.writes_results else [_results_as_text(turn, after_results)]
+    places = {call["id"]: place for place, call in enumerate(first.get("tool_calls", ()))}
+    # Most templates write no ids, so only the order tells the model which result is whose.
+    results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
     prose = traits.prose if "tool_calls" in first and first["content"] else Prose.AS_IT_IS
     if "tool_calls" in first and (not traits.writes_calls or prose is Prose.WITH_CALLS_WRITTEN):
         written = calls.write([call["function"] for call in first["tool_calls"]])

@@ -70,12 +70,18 @@ def find_traits(prober: Prober, form: HistoryTraits, reply: ReplyFormat, uses_to
     trial.choose(
         [_QUESTION, calling(ARGUMENTS, {probe.TEXT_KEY: "Zqmore"}), _RESULT, other], {"takes_parallel_calls": False}
     )
-    talking = {**calling(ARGUMENTS, content="Zqprose"), "reasoning_content": "Hm."}
-    places = [Prose.IN_THE_THINKING if reply.envelopes else Prose.WITH_CALLS_WRITTEN, Prose.IN_THE_RESULT]
-    trial.choose([_QUESTION, talking, _RESULT], *({"prose": place} for place in places))
-    if trial.traits.prose is Prose.WITH_CALLS_WRITTEN:  # the template then takes it for an answer
-        trial.choose([_QUESTION, talking, _RESULT, _ANSWER, _NEXT_QUESTION], {"prose": Prose.IN_THE_RESULT})
+    places = [Prose.AS_IT_IS, Prose.IN_THE_THINKING if reply.envelopes else Prose.WITH_CALLS_WRITTEN]
+    prose = next((place for place in places if _keeps_prose(trial, place)), Prose.IN_THE_RESULT)
+    trial.traits = replace(trial.traits, prose=prose)
     return trial.traits
+
+
+def _keeps_prose(trial: "_Trial", place: Prose) -> bool:
+    """Both while the turn goes on and afterwards. Some templates put it after the results, and end the turn there."""
+    loop = [_QUESTION, {**calling(ARGUMENTS, content="Zqprose"), "reasoning_content": "Hm."}, _RESULT]
+    change = {"prose": place}
+    comes_first = "Zqprose" in (trial.render(loop, change) or "").partition(_RESULT["content"])[0]
+    return comes_first and trial.keeps(loop, change) and trial.keeps([*loop, _ANSWER, _NEXT_QUESTION], change)
 
 
 def find_empty_thought(prober: Prober, thinking: Thinking, off: dict[str, Any]) -> str:

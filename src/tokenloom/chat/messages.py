@@ -33,11 +33,20 @@ def read_messages(body: Body) -> list[Message]:
 
 
 def last_question(items: list[Body]) -> Body | None:
-    """The user's message that is being answered, unless the conversation has gone on from it to tools."""
+    """The user's message that is being answered. One that follows a tool's result is how agents attach its files."""
     spoken = [item for item in items if item.take("role") not in ("system", "developer")]
     if spoken and spoken[-1].take("role") == "assistant":  # it is to be continued
         spoken.pop()
-    return spoken[-1] if spoken and spoken[-1].take("role") == "user" else None
+    if not spoken or spoken[-1].take("role") != "user" or any(map(_has_a_result, spoken[-2:])):
+        return None
+    return spoken[-1]
+
+
+def _has_a_result(item: Body) -> bool:
+    """In chat, in Responses or in Messages."""
+    parts = item.take("content") if isinstance(item.take("content"), list) else []
+    has_block = any(isinstance(part, dict) and part.get("type") == "tool_result" for part in parts)
+    return has_block or item.take("role") == "tool" or item.has("output")
 
 
 def read_role(message: Body) -> str:

@@ -159,6 +159,9 @@ def _read_thinking(reader: Reader, style: Thinking, sink: Sink) -> Parsing[None]
     yield from reader.skip_newlines(MOST_SPACE)
     yield from reader.until([style.closing], sink, trim="\n", certain=style.is_message)
     yield from reader.skip_newlines(MOST_SPACE)
+    while style.is_message and (yield from reader.skip([style.opening])):  # another message of thinking
+        sink("\n\n")
+        yield from reader.until([style.closing], sink, certain=True)
     while not style.is_message and (yield from reader.skip([style.opening, style.closing])):  # small models stutter
         yield from reader.skip_newlines(MOST_SPACE)
 

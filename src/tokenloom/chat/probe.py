@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from tokenloom.chat.formats import common_prefix
 from tokenloom.chat.messages import Message, tool_call
 from tokenloom.chat.template import Template, TemplateOverrun, TemplateRefusal
 from tokenloom.chat.tool_prompt import tool_declaration
@@ -94,8 +95,3 @@ def beyond(prompt: str, whole: str) -> str:
     shared = len(common_prefix(prompt, whole))
     cut = min([shared, *(tag.start() for tag in TAG.finditer(whole) if tag.start() < shared < tag.end())])
     return whole[cut:]
-
-
-def common_prefix(first: str, second: str) -> str:
-    size = min(len(first), len(second))
-    return first[: next((place for place in range(size) if first[place] != second[place]), size)]

@@ -56,15 +56,7 @@ class Chat:
 
         if messages[-1]["role"] == "assistant":
             shielded[-1]["content"] = self._shield(messages[-1]["content"], Author.MODEL)
-        content = shielded[-1]["content"]
-        shielded[-1]["content"] += _CUT
-        text = self._run(shielded, tools, variables | {"add_generation_prompt": False})
-        if _CUT not in text:
-            raise RequestError("the chat template leaves out the message to continue", "continue_final_message")
-        thinking = self.reply.thinking and self.reply.thinking.after(content)
-        thinking = thinking if thinking and thinking.opened else None
-        is_in_envelope = thinking is None and bool(self.reply.envelopes)
-        return Rendered(text[: text.rindex(_CUT)], ReplyStart(thinking, self.reply.envelopes, is_in_envelope))
+        return self._continue(shielded, tools, variables)
 
     def thinking_budget(self, options: Options) -> int | None:
         """The request's own budget; or one for its effort, if the template has no use for an effort."""
@@ -89,6 +81,25 @@ class Chat:
         elif not can_think and options.enable_thinking and not names:
             names.append("enable_thinking")
         return names
+
+    def _continue(self, messages: list[Message], tools: Declarations, variables: dict[str, Any]) -> Rendered:
+        *earlier, last = messages
+        style = self.reply.thinking
+        envelopes = self.reply.envelopes
+        if earlier and style is not None and (thinking := style.after(last["content"])) and thinking.opened:
+            # A template would take the message for an answer, and put an empty thought before it.
+            text = self._run(earlier, tools, variables | self.format.switches.on | {"add_generation_prompt": True})
+            text = text.rstrip().removesuffix(style.opening) if text.rstrip().endswith(style.opening) else text
+            return Rendered(text + last["content"], ReplyStart(thinking, envelopes))
+
+        marked = [*earlier, {**last, "content": last["content"] + _CUT}]
+        text, found, _ = self._run(marked, tools, variables | {"add_generation_prompt": False}).rpartition(_CUT)
+        if not found:
+            raise RequestError("the chat template leaves out the message to continue", "continue_final_message")
+        before = text.removesuffix(last["content"])
+        if style is not None and before != text and before.rstrip().endswith(style.opening):  # but it is an answer
+            text = before + ("" if style.closing in last["content"] else style.ending.lstrip()) + last["content"]
+        return Rendered(text, ReplyStart(None, envelopes, is_in_envelope=bool(envelopes)))
 
     def _variables(self, options: Options) -> dict[str, Any]:
         effort = None if options.reasoning_effort == "none" else options.reasoning_effort

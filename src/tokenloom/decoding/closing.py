@@ -3,10 +3,12 @@
 A grammar can only be asked whether some bytes may come next, so the way is found by trying likely ones.
 """
 
+import re
 import string
 from bisect import bisect_left
 from collections import Counter
 from functools import cache
+from itertools import islice
 
 from tokenloom import cancellation
 from tokenloom.decoding.closing_hints import Hints
@@ -19,7 +21,9 @@ _USUAL = [*_LIKED, *(byte for byte in range(0x20, 0x7F) if byte not in b"[{\\"),
 _SINGLE_BYTES = [bytes([byte]) for byte in dict.fromkeys([*_USUAL, *range(0x80, 0x100), *range(0x20)])]
 _LONGEST_FILLING = 512
 _COST_OF_NESTING = 100
+_MARKS = (b"}", b"]", b'"', b"'", b",")
 _LONGEST_BEGUN = 256
+_ENDINGS_TRIED = 3
 _ONLY_IN_FREE_TEXT = b"\x01\x01"  # quotes hold no raw control characters
 _ONLY_IN_A_STRING = b"~{~]~"
 _MOST_HINTS = 32
@@ -40,7 +44,7 @@ class Closer:
         self._exits = [marker.encode() for marker in hints.exits]
         self._closings = [text.encode() for text in hints.closings if text]
         self._values = sorted({text.encode() for text in hints.values if text})
-        self._hints = [hint.encode() for hint in dict.fromkeys(hints.literals)][:_MOST_HINTS]
+        self._hints = [hint.encode() for hint in dict.fromkeys([*"])", *hints.literals])][:_MOST_HINTS]
         pieces = dict.fromkeys([*self._hints, *_SINGLE_BYTES])
         self._pieces = [piece for piece in pieces if len(self._spell(piece)) == len(piece)]
         self._end = tokenizer.end_tokens[0]
@@ -54,7 +58,8 @@ class Closer:
         ahead = grammar.copy()
         ahead.advance([token])
         self._work_left = _WORK_FOR_A_TOKEN
-        found = self._plan(ahead, b"", self._tokenizer.vocabulary.data[token])
+        vocabulary = self._tokenizer.vocabulary
+        found = self._plan(ahead, b"", vocabulary.data[token], earlier=vocabulary.join(plan))
         return found if found is not None and len(found) <= remaining_tokens else None
 
     def first(self, grammar: Grammar, remaining_tokens: int) -> list[int] | None:
@@ -78,15 +83,26 @@ class Closer:
             written += step
         return best
 
-    def _plan(self, grammar: Grammar, written: bytes, begun: bytes = b"") -> list[int] | None:
-        """`begun` is the latest text, in which a value that is still open may have started."""
+    def _plan(self, grammar: Grammar, written: bytes, begun: bytes = b"", earlier: bytes = b"") -> list[int] | None:
+        """`begun` is the latest text, in which a value that is still open may have started.
+
+        `earlier` is the way that held a token ago. Once the present value is over, its end is likely to fit again.
+        """
         used: Counter[bytes] = Counter()
-        choice = b""
+        choice = step = b""
+        places = islice(re.finditer(rb"[,}\]]", earlier), _ENDINGS_TRIED)
+        endings = [earlier[place.start() :] for place in places]
         while not grammar.may_end:
             cancellation.check()
+            before = step
+            for ending in endings:
+                if self._accepts(grammar, ending[:2]) and self._finishes(grammar, ending):
+                    return self._tokenizer.encode_bytes(written + ending)
             if step := grammar.forced_bytes():
                 begun += step
-            elif step := self._rest_of_a_value(grammar, begun[-_LONGEST_BEGUN:]):
+            elif (
+                step := self._rest_of_a_value(grammar, begun[-_LONGEST_BEGUN:])
+            ) and step != before:  # 0 after 0 gets nowhere
                 choice = begun = b""
             else:
                 step = choice = begun = self._choose(grammar, used)
@@ -102,7 +118,7 @@ class Closer:
 
     def _rest_of_a_value(self, grammar: Grammar, begun: bytes) -> bytes:
         """Finishes a call or the smallest value that fits here. That is what gets a recursive schema to an end."""
-        if self._accepts(grammar, _ONLY_IN_A_STRING) or self._accepts(grammar, b"}") or self._accepts(grammar, b"]"):
+        if any(self._accepts(grammar, data) for data in (_ONLY_IN_A_STRING, b"}", b"]", b",")):
             return b""
         starts = [begun[place:] for place in range(len(begun) + 1)]
         rests = [text[len(start) :] for start in starts for text in self._closings if text.startswith(start)]
@@ -123,12 +139,8 @@ class Closer:
                 return self._exits[0]
         if last := next((piece for piece in self._hints if self._finishes(grammar, piece)), None):
             return last
-        for mark in (b"}", b"]", b'"', b"'", b","):
-            # Where one of them is mere text and closes nothing, almost anything may follow it.
-            if self._accepts(grammar, mark) and not self._accepts(
-                grammar, mark + (mark * 3 if mark in b"\"'" else b"~")
-            ):
-                return mark
+        if mark := next((mark for mark in _MARKS if self._closes(grammar, b"", mark)), None):
+            return mark
         # The least used goes first, so that a loop in a pattern or a schema is left sooner or later.
         allowed = [piece for piece in self._pieces if piece[0] < 0x80 and self._accepts(grammar, piece)]
         allowed.sort(key=lambda piece: used[piece] - (_HINTS_HEAD_START if piece in self._hints else 0))
@@ -147,10 +159,14 @@ class Closer:
         return b""
 
     def _ends(self, grammar: Grammar, data: bytes) -> bool:
-        """Whether a string, or the whole answer, could end after these bytes."""
-        return self._finishes(grammar, data) or (
-            self._accepts(grammar, data + b'"') and not self._accepts(grammar, data + b'"""')
-        )
+        """Whether a string, a number or the whole answer could end after these bytes."""
+        marks = _MARKS if data.isdigit() else (b'"',)
+        return self._finishes(grammar, data) or any(self._closes(grammar, data, mark) for mark in marks)
+
+    def _closes(self, grammar: Grammar, data: bytes, mark: bytes) -> bool:
+        """Where a mark is mere text and closes nothing, almost anything may follow it."""
+        sequel = mark * 2 if mark in b"\"'" else b"~"
+        return self._accepts(grammar, data + mark) and not self._accepts(grammar, data + mark + sequel)
 
     def _finishes(self, grammar: Grammar, data: bytes) -> bool:
         self._work_left -= 1

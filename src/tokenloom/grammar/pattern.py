@@ -15,7 +15,7 @@ from tokenloom.grammar.pattern_syntax import (
     Start,
     UnsupportedPattern,
 )
-from tokenloom.grammar.regex import Regex
+from tokenloom.grammar.regex import Kind, Regex
 
 _MOST_UNROLLED = 16
 _DEEPEST = 200
@@ -98,30 +98,32 @@ class _Translator:
             return self._sequence(
                 [piece.piece] * piece.least + [once_more] * (piece.most - piece.least), rest, at_start
             )
-        # The last round is exact. The earlier ones lose their assertions, but for negative lookaheads: in
-        # `((?!x).)*` those are made to hold at every place from here on.
+        # The last round is exact. In `((?!x).)*` the earlier ones are too, but x is then ruled out to the very end.
         banned: list[Regex] = []
-        plain = self._without_assertions(piece.piece, banned)
+        match piece.piece:
+            case Sequence([Lookahead(is_negative=True) as lookahead, Regex(kind=Kind.CHARS) as plain]):
+                banned += [] if self._generous else [regex.anything_but(self._allowed_by(lookahead, None))]
+            case _:
+                plain = self._before_the_last_round(piece.piece)
         earlier = regex.repeat(plain, max(piece.least - 1, 0), None if piece.most is None else piece.most - 1)
         rounds = regex.sequence(earlier, self.followed_by(piece.piece, rest, False if at_start is False else None))
         rounds = regex.both(rounds, regex.anything_but(regex.sequence(regex.ANY_TEXT, regex.either(*banned))))
         return rounds if piece.least else regex.either(rest, rounds)
 
-    def _without_assertions(self, piece: Piece, banned: list[Regex]) -> Regex:
+    def _before_the_last_round(self, piece: Piece) -> Regex:
         match piece:
             case Regex():
                 return piece
             case Sequence():
-                return regex.sequence(*(self._without_assertions(each, banned) for each in piece.pieces))
+                return regex.sequence(*map(self._before_the_last_round, piece.pieces))
             case Either():
-                return regex.either(*(self._without_assertions(each, banned) for each in piece.pieces))
+                return regex.either(*map(self._before_the_last_round, piece.pieces))
             case Repeat():
-                return regex.repeat(self._without_assertions(piece.piece, banned), piece.least, piece.most)
-            case Lookahead(is_negative=True) if not self._generous:
-                banned.append(regex.anything_but(self._allowed_by(piece, None)))
-                return regex.EMPTY_TEXT
-            case _:
+                return regex.repeat(self._before_the_last_round(piece.piece), piece.least, piece.most)
+            case Lookahead(Remainder()):  # `$`
                 return regex.EMPTY_TEXT if self._generous else regex.NO_TEXT
+            case _:
+                raise UnsupportedPattern("it repeats a group that has a lookahead or a ^")
 
 
 # An escape, a class, a quantifier in braces, or a brace that is none.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenloom.grammar import char_classes, charset, regex
 from tokenloom.grammar.budget import Budget
 from tokenloom.grammar.char_classes import CharClass
-from tokenloom.grammar.regex import Regex
+from tokenloom.grammar.regex import Kind, Regex
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=,?\d)(\d*)(,?)(\d*)\}")
 _GROUP = re.compile(r"\?(?:P?<\w+>|([is]*):)")
@@ -16,7 +16,7 @@ _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9A-Fa-f]{2})")
 _PROPERTY = re.compile(r"([pP])(?:\{([\w =]{1,60})\}|([A-Z]))")
 _OCTAL = re.compile(r"0[0-7]{0,2}")
 _CONTROL = re.compile(r"c([A-Za-z])")
-_POSIX = re.compile(r"\[:([a-z]+):\]")
+_POSIX = re.compile(r"\[:[a-z]+:\]")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "a": "\a", "b": "\b"}
 _MOST_REPEATS = 1 << 24
 
@@ -97,13 +97,14 @@ class PatternReader:
         return pieces[0] if len(pieces) == 1 else Either(pieces)
 
     def _sequence(self) -> Piece:
-        pieces = []
+        pieces: list[Piece] = []
         while self._source[self._at : self._at + 1] not in ("", "|", ")"):
             self._budget.spend(2)
             if flags := self._match(_FLAGS):
                 self._flags += flags[1]
             else:
                 pieces.append(self._repeated(self._atom()))
+                pieces[-2:] = _folded(pieces[-2:])
         plain = [piece for piece in pieces if isinstance(piece, Regex)]
         return regex.sequence(*plain) if len(plain) == len(pieces) else Sequence(pieces)
 
@@ -166,10 +167,8 @@ class PatternReader:
             members.append(_as_class(self._member()))
         while not self._take("]"):
             self._budget.spend(2)
-            if posix := self._match(_POSIX):
-                named = self._property(posix[1]).ecma
-                members.append(CharClass.exactly(charset.intersection(named, ((0, 0x7F),))))
-                continue
+            if self._match(_POSIX):
+                raise UnsupportedPattern("validators do not know POSIX's classes")
             low = self._member()
             if isinstance(low, int) and not self._source.startswith("-]", self._at) and self._take("-"):
                 members.append(_range(low, self._member()))
@@ -233,6 +232,15 @@ class PatternReader:
         if found is not None:
             self._at = found.end()
         return found
+
+
+def _folded(pair: list[Piece]) -> list[Piece]:
+    """A lookahead at one character, before a piece that has one, is part of that piece. So it may be repeated."""
+    match pair:
+        case [Lookahead(Regex(kind=Kind.CHARS) as first, is_negative), Regex(matches_empty=False) as piece]:
+            allowed = regex.chars(charset.complement(first.characters)) if is_negative else first
+            return [regex.both(piece, regex.sequence(allowed, regex.ANY_TEXT))]
+    return pair
 
 
 def _bounds(quantifier: re.Match[str]) -> tuple[int, int | None]:

@@ -68,9 +68,11 @@ class Body:
         """An object inside this one; an empty one if the field is unset."""
         return self._adopt(self.take(name) or {}, self.path(name))
 
-    def each(self, name: str) -> list["Body"]:
-        """The objects in a list."""
-        items = self.optional(name, list) or []
+    def each(self, name: str, lenient: bool = False) -> list["Body"]:
+        """The objects in a list. If `lenient`, an item of another kind counts as an empty one."""
+        items: list[Any] = [
+            {} if lenient and not isinstance(item, dict) else item for item in self.optional(name, list) or []
+        ]
         return [self._adopt(item, f"{self.path(name)}[{index}]") for index, item in enumerate(items)]
 
     def accept(self, names: Iterable[str]) -> None:

@@ -19,6 +19,10 @@ def check_name(name: str, path: str) -> str:
     return name
 
 
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
 def read_tool(function: Body, schema_field: str = "parameters") -> Tool:
     return Tool(
         check_name(function.required("name", str), function.path("name")),
@@ -74,7 +78,7 @@ class ToolList:
 def read_tools(body: Body) -> tuple[list[Tool], str] | None:
     for param, read in (("tools", _read_chat_tool), ("functions", read_tool)):
         tools = ToolList()
-        for item in body.each(param):
+        for item in body.each(param, lenient=True):
             tools.add(item, read)
         if found := tools.finish():
             return found, param
@@ -103,7 +107,11 @@ def read_tool_choice(body: Body) -> tuple[ToolChoice, str] | None:
     allowed = choice.inner("allowed_tools") or choice
     if allowed.take("mode") not in (None, "auto", "required"):
         raise RequestError(f"{allowed.path('mode')} must be auto or required", allowed.path("mode"))
-    names = tuple(_name_in(item) for item in allowed.each("tools"))
+    listed = allowed.each("tools")
+    hosted = [item for item in listed if item.take("type") not in (None, "function", "custom")]
+    for item in hosted:
+        item.drop()
+    names = tuple(_name_in(item) for item in listed if item.take("type") in (None, "function", "custom"))
     return ToolChoice(
         "none" if not names else "required" if allowed.take("mode") == "required" else "auto", names
     ), param
@@ -111,4 +119,5 @@ def read_tool_choice(body: Body) -> tuple[ToolChoice, str] | None:
 
 def _name_in(reference: Body) -> str:
     reference.accept(["type"])
-    return (reference.inner("function") or reference.inner("custom") or reference).required("name", str)
+    named = reference.inner("function") or reference.inner("custom") or reference
+    return flat_name(named.optional("namespace", str), named.required("name", str))

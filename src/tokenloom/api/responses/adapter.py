@@ -55,7 +55,7 @@ class ResponsesAdapter(ProtocolAdapter):
         self._num_earlier = len(self._messages)
         self._last_earlier = dump(self._messages[-1:])
         self._toolbox = toolbox = Toolbox()
-        for item in body.each("tools"):
+        for item in body.each("tools", lenient=True):
             toolbox.add(item)
         if isinstance(text := body.take("input"), str):
             self._messages.append({"role": "user", "content": text})
@@ -91,7 +91,9 @@ class ResponsesAdapter(ProtocolAdapter):
     def _blank(self, body: Body, model: Model) -> Json:
         options = self.options
         tools = body.take("tools") or []
-        kept = [tool for tool in tools if tool.get("type") in ("function", "custom", "namespace")]
+        kept = [
+            tool for tool in tools if isinstance(tool, dict) and tool.get("type") in ("function", "custom", "namespace")
+        ]
         return {
             "object": "response",
             "created_at": int(time.time()),

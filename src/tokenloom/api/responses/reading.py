@@ -7,15 +7,11 @@ from functools import partial
 from tokenloom.api.bodies import Json
 from tokenloom.chat.messages import Message, last_question, read_content, read_role, tool_call
 from tokenloom.options import Body, Tool
-from tokenloom.options.tools import ToolList, check_name, read_custom_tool, read_tool
+from tokenloom.options.tools import ToolList, check_name, flat_name, read_custom_tool, read_tool
 
 # A message with this role holds tools that came as an item. It is stored with the rest, and never rendered.
 TOOLS_ROLE = "tools"
 _BOOKKEEPING = ("id", "status", "phase", "logprobs", "encrypted_content", "parsed_arguments", "provider_data")
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
 
 
 class Toolbox:
@@ -27,11 +23,11 @@ class Toolbox:
 
     def add(self, item: Body, namespace: str | None = None) -> None:
         kind = item.take("type") or "function"
-        if kind == "namespace" and namespace is None:
+        if kind == "namespace" and namespace is None and item.count("name", str) and item.count("tools", list):
             item.accept(["description"])
-            for inner in item.each("tools"):
+            for inner in item.each("tools", lenient=True):
                 self.add(inner, item.required("name", str))
-        elif kind not in ("function", "custom"):  # hosted by OpenAI
+        elif kind not in ("function", "custom"):  # hosted by OpenAI, or unreadable
             item.drop()
         elif tool := self.tools.add(item, partial(_read_tool, namespace)):
             identity = {"type": "custom_tool_call" if tool.is_custom else "function_call", "name": item.take("name")}
@@ -39,7 +35,7 @@ class Toolbox:
 
     def add_stored(self, messages: list[Message]) -> None:
         for message in messages:
-            for item in Body(message).each("tools") if message["role"] == TOOLS_ROLE else ():
+            for item in Body(message).each("tools", lenient=True) if message["role"] == TOOLS_ROLE else ():
                 self.add(item)
 
 
@@ -82,7 +78,7 @@ def add_items(
             messages.append({"role": "tool", **given, "content": read_content(item, "output")})
         elif kind in ("additional_tools", "tool_search_output"):
             item.accept(("role", "call_id", "execution"))
-            for tool in item.each("tools"):
+            for tool in item.each("tools", lenient=True):
                 toolbox.add(tool)
             messages.append({"role": TOOLS_ROLE, "tools": item.take("tools") or []})
         else:  # the trace of a hosted tool

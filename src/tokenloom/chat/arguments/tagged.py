@@ -70,7 +70,10 @@ class Tagged:
     def read(self, reader: Reader, schema: Value, tail: str, sink: Sink) -> Parsing[None]:
         root = Place(frozenset([schema]))
         opening = "{"
-        while (yield from reader.skip([self.separator + self.before_key, self.before_key])) is not None:
+        # Where a parameter's tag is just its name, the tail begins as one does.
+        while not (tail and (yield from reader.starts_with([tail]))):
+            if (yield from reader.skip([self.separator + self.before_key, self.before_key])) is None:
+                break
             parts: list[str] = []
             if (after_key := (yield from reader.until(self._after_keys(), parts.append))) is None:
                 return

@@ -19,7 +19,7 @@ _STEPS_FOR_OVERRUNS = 300_000
 
 def choose_lexemes(rules: Rules, budget: Budget) -> Rules:
     """An equal grammar, which a greedy lexer cannot misread."""
-    rules = _joined(_without_dead_ends(rules, budget), budget)
+    rules = _with_runs_kept_whole(_joined(_without_dead_ends(rules, budget), budget), budget)
     overruns = Overruns(Budget(_STEPS_FOR_OVERRUNS))
     try:
         while culprits := overruns.find(rules):
@@ -73,6 +73,30 @@ def _joined(rules: Rules, budget: Budget) -> Rules:
                 regular[symbol] = lexeme
             joined[symbol].append([Item(lexeme)])
     return {symbol: joined[symbol] for symbol in in_order_of_use(joined)}
+
+
+def _with_runs_kept_whole(rules: Rules, budget: Budget) -> Rules:
+    """Writes `(text | other)*` as `text* (other text*)*`, where `text` is regular and so `text*` is one lexeme.
+
+    A `text` such as `[^<]+` could run on into the next. It would have to be split, and the parser would then try every
+    place at which to cut it.
+    """
+    added: Rules = {}
+
+    def rewritten(item: Item) -> Item:
+        alternatives = rules.get(item.symbol, []) if item.most is None and item.least <= 1 else []
+        budget.spend(1 + len(alternatives))
+        lexeme = _as_regex(alternatives[-1]) if len(alternatives) > 1 else None
+        if lexeme is None:
+            return item
+        rounds, whole = f"({item.symbol} round)", f"({item.symbol} from {item.least})"
+        added[rounds] = [[*items, Item(regex.repeat(lexeme))] for items in alternatives[:-1]]
+        added[whole] = [[Item(regex.repeat(lexeme, 1)), Item(rounds, 0, None)], [Item(rounds, item.least, None)]]
+        return Item(whole)
+
+    changed = {symbol: [list(map(rewritten, items)) for items in rules[symbol]] for symbol in rules}
+    changed |= added
+    return {symbol: changed[symbol] for symbol in in_order_of_use(changed)}
 
 
 def _join_runs(items: list[Item], regular: dict[Symbol, Regex]) -> list[Item]:

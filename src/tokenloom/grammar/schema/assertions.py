@@ -182,7 +182,10 @@ class Assertions:
         for pattern, node in keywords.pattern_properties:
             shape = self.with_rule(shape, pattern.possibly, self.term(node))
         unmatched = regex.anything_but(regex.either(*(pattern.surely for pattern, _ in keywords.pattern_properties)))
-        shape = self.with_rule(shape, unmatched, self.term(keywords.additional_properties), but=keywords.properties)
+        if any(each.keyword == "patternProperties" for each in keywords.unenforced):  # so we cannot tell which are left
+            shape = replace(shape, wants_others=True)
+        else:
+            shape = self.with_rule(shape, unmatched, self.term(keywords.additional_properties), but=keywords.properties)
         return shape if keywords.property_names is None else self._by_names(shape, keywords.property_names)
 
     def _by_names(self, shape: Object, node: Node) -> Object:

@@ -33,7 +33,7 @@ from tokenloom.grammar.schema.values import NUM_UNIQUE_BITS, Items, Members, Str
 
 NUM_NAME_GROUPS = 32
 _MOST_KINDS_OF_NAME = 32
-_STEPS_FOR_A_STRING = 60_000
+_STEPS_FOR_A_STRING = 200_000
 _STEPS_FOR_A_NAME = 10_000
 _LARGEST_COUNT = (1 << 16) - 1  # of properties, which a grammar counts in so many bits
 
@@ -86,7 +86,10 @@ class ValueBuilder:
             else:
                 value.unenforced += shape.unenforced
             if isinstance(shape, Constants):
-                value.constants += [constant.value for constant in shape.values]
+                listed = [constant.value for constant in shape.values]
+                value.constants += listed + [
+                    int(each) for each in listed if isinstance(each, float) and each.is_integer() and abs(each) < 1e15
+                ]
             elif isinstance(shape, Number):
                 self._add_number(value, shape)
             elif isinstance(shape, String):
@@ -154,7 +157,7 @@ class ValueBuilder:
             if isinstance(shape, Constants):
                 found |= dict.fromkeys(shape.values)
             elif isinstance(shape, Number) and shape.low and shape.high and shape.step and shape.step % 1 == 0:
-                if shape.high.value - shape.low.value > NUM_UNIQUE_BITS:
+                if shape.high.value - shape.low.value >= NUM_UNIQUE_BITS:
                     return None
                 span = range(math.floor(shape.low.value), math.ceil(shape.high.value) + 1)
                 found |= dict.fromkeys(Constant.of(number) for number in span if shape.admits(number))

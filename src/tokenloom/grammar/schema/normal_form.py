@@ -33,6 +33,8 @@ _MOST_SHAPES = 48  # that conditions may split a value into: each independent on
 _MOST_WAYS = 8
 _MOST_CONTAINED = 64
 _DEEPEST_PROBE = 4
+_OVERLAP = "its branches overlap; anyOf would work"
+_LOOP = "it leads back to itself"
 
 
 class NormalForm:
@@ -60,10 +62,22 @@ class NormalForm:
             self._entered = set()
             self._unfinished.append(term)
             shapes = self._require(list(EVERY_SHAPE), [node for node, holds in term if holds])
-            self._shapes[term] = self._exclude_all(shapes, [node for node, holds in term if not holds])
+            shapes = self._exclude_all(shapes, [node for node, holds in term if not holds])
+            self._shapes[term] = shapes or self._without_a_slip(term)
             self._unfinished.pop()
             self._entered = outer
         return self._shapes[term]
+
+    def _without_a_slip(self, term: Term) -> list[Shape]:
+        """A schema that nothing fits has a slip, such as an enum of strings on an array. A loose one does without."""
+        (node, holds), *others = term
+        if self._strict or others or not holds or not isinstance(node.raw, dict):
+            return []
+        for keyword in (each for each in ("enum", "const", "allOf", "$ref") if each in node.raw):
+            rest = node.restated({key: value for key, value in node.raw.items() if key != keyword})
+            if shapes := self._require(list(EVERY_SHAPE), [rest]):
+                return [with_unenforced(shape, [Unenforced(node, keyword, "nothing fits it")]) for shape in shapes]
+        return []
 
     def _is_empty(self, term: Term) -> bool:
         """A look ahead, which says no if it would have to go too deep."""
@@ -75,8 +89,9 @@ class NormalForm:
     def _require(self, shapes: list[Shape], nodes: Iterable[Node | None], scope: Node | None = None) -> list[Shape]:
         """The values that fit all these schemas. What leaves no choice comes first, so that there is less to split."""
         members = self._conjuncts(nodes, scope)
-        if any(each.node in self._entered and each.node is not scope for each in members):
-            return []
+        if loops := [each.node for each in members if each.node in self._entered and each.node is not scope]:
+            shapes = [with_unenforced(shape, [Unenforced(loops[0], "$ref", _LOOP)]) for shape in shapes]
+            members = [each for each in members if each.node not in loops]
         flat = [each for each in members if each.node is scope or not _waits_for_evaluation(each)]
         for keywords in flat:
             narrowed = (self._assertions.narrow(shape, keywords) for shape in shapes)
@@ -97,7 +112,7 @@ class NormalForm:
             node, above = pending.pop()
             self._budget.spend(1 + len(above) // 16)
             if node in above:
-                found[node] = replace(found[node], unenforced=[Unenforced(node, "$ref", "it leads back to itself")])
+                found[node] = replace(found[node], unenforced=[Unenforced(node, "$ref", _LOOP)])
             elif node not in found:
                 keywords = found[node] = self._reader.read(node)
                 if flat or node is scope or not _waits_for_evaluation(keywords):
@@ -284,9 +299,6 @@ class NormalForm:
         yield
         if is_new:
             self._entered.remove(node)
-
-
-_OVERLAP = "its branches overlap; anyOf would work"
 
 
 def _waits_for_evaluation(keywords: Keywords) -> bool:

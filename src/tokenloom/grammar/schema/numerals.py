@@ -72,18 +72,25 @@ def numerals_for(number: Number) -> Numerals | None:
     if smallest is None:
         return None
     places = len(str(step.denominator)) - 1
-    if step != Fraction(1, 10**places) or places > _PLACES:
-        return Numerals(_multiples(low, high, step), smallest)
-
     if number.is_fractional:
         unsigned = _NEVER_WHOLE
-    elif places:  # a long integer is read exactly, but with a fraction it would be rounded, perhaps past a bound
-        unsigned = regex.either(_whole_part(), regex.sequence(_whole_part(15), _fraction(places)))
-    else:
+    elif step == 1:
         unsigned = _whole_part()
+    elif step == Fraction(1, 10**places) and places <= _PLACES:
+        unsigned = _with_fraction(_fraction(places))
+    elif step.numerator == 1 and 1000 % step.denominator == 0:  # such as 0.25, which llguidance would not let be 0.5
+        digits = (f"{part * 1000 // step.denominator:03}".rstrip("0") or "0" for part in range(step.denominator))
+        unsigned = _with_fraction(regex.sequence(_POINT, regex.one_of(digits), regex.repeat(_digits(0, 0), 0, 2)))
+    else:
+        return Numerals(_multiples(low, high, step), smallest)
     positive = _between(unsigned, max(low or _ZERO, _ZERO), high, step)
     negative = _between(unsigned, max(-(high or _ZERO), step), None if low is None else -low, step)
     return Numerals(regex.either(positive, regex.sequence(_MINUS, negative)), smallest)
+
+
+def _with_fraction(fraction: Regex) -> Regex:
+    """A long integer is read exactly, but with a fraction it would be rounded, perhaps past a bound."""
+    return regex.either(_whole_part(), regex.sequence(_whole_part(15), fraction))
 
 
 def _first_multiple(low: Bound | None, step: Fraction) -> Fraction | None:

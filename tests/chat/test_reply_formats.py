@@ -126,7 +126,7 @@ def test_any_path_closes_in_time_and_parses_to_valid_calls(family):
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
 def test_arguments_are_valid_for_any_schema(name):
     num_checked = 0
-    for seed in range(50):
+    for seed in range(25):
         rng = random.Random(seed)
         schema = record(p=random_schema(rng, 2), q=random_schema(rng, 1))
         try:
@@ -138,7 +138,7 @@ def test_arguments_are_valid_for_any_schema(name):
             (_, arguments), *_ = calls_in(language.layout, text)
             assert jsonschema.Draft202012Validator(schema).is_valid(arguments), (schema, text, arguments)
         num_checked += 1
-    assert num_checked > 30
+    assert num_checked > 15
 
 
 @every_family

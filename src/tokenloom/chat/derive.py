@@ -23,6 +23,7 @@ _CONTEXT = 4  # characters on each side of a number, which show that two numbers
 
 
 def derive_thinking(turns: Turns, envelope: Envelope | None) -> Thinking | None:
+    """From what stands on each side of a past thought. If nothing stands before it, the prompt has opened it."""
     before, found, after = (turns.thought or turns.thought_before_call).partition(THOUGHT)
     if turns.thought:
         between = after.partition(ANSWER)[0].removesuffix(envelope.opening if envelope else "")
@@ -37,11 +38,10 @@ def derive_thinking(turns: Turns, envelope: Envelope | None) -> Thinking | None:
 
 def with_own_spacing(thinking: Thinking, turns: Turns, prompt_if_off: str) -> Thinking:
     """With the newlines around the closing that the template writes."""
-    if found := re.search(
-        rf"{THOUGHT}(\n?)\n*{re.escape(thinking.closing)}(\n{{0,2}})", turns.thought or turns.thought_before_call
-    ):
+    closing = re.escape(thinking.closing)
+    if found := re.search(rf"{THOUGHT}(\n?)\n*{closing}(\n{{0,2}})", turns.thought or turns.thought_before_call):
         return replace(thinking, before_closing=found[1], after_closing=found[2])
-    if found := re.search(rf"{re.escape(thinking.closing)}(\n{{1,2}})$", prompt_if_off):
+    if found := re.search(rf"{closing}(\n{{1,2}})$", prompt_if_off):
         return replace(thinking, after_closing=found[1])
     return thinking
 
@@ -78,9 +78,9 @@ def derive_ends(turns: Turns, tokens: Collection[str], known: Collection[str]) -
     tokens = [token for token in tokens if token not in inside_a_turn]
     found = _in_order(tokens, turns.past_answer.partition(ANSWER)[2].partition(probe.NEXT_QUESTION)[0])
     before, _, after = turns.answer.partition(ANSWER)
-    if len(found) > 1 and found[0] not in known and found[1] in after:
-        found = found[_are_a_pair(_last_marker(before or turns.prompt), found[0]) :]  # it may only close an envelope
-    ends = found[:1]
+    may_not_end = len(found) > 1 and found[0] not in known and found[1] in after
+    closes_an_envelope = may_not_end and _are_a_pair(_last_marker(before or turns.prompt), found[0])
+    ends = found[1:2] if closes_an_envelope else found[:1]
     after_call = turns.one_call.partition(TEXT)[2].rstrip()
     if _in_order([*known, *ends], after) and not _in_order([*known, *ends], after_call):
         ends += [token for token in tokens if after_call.endswith(token)]
@@ -106,29 +106,45 @@ def derive_calls(
         first, between = _with_indexes(first, two[spans[2] : second - (one.index(TEXT_KEY) - start)])
     # Some templates go on to open the next message.
     last = _before_the_end(one[end:], [tag for tag in TAG.findall(turns.prompt) if tag not in (between or "")])
+    shape = _split_up(first, between, last, syntax)
+    return shape and _with_a_trigger(shape, [each.opening for each in (thinking, envelope) if each is not None])
 
+
+def _split_up(first: str, between: str | None, last: str, syntax: ArgumentSyntax) -> CallFormat | None:
+    """From the texts before, between and after two calls' arguments. All that comes before the head is the lead."""
     slot = SLOT.search(first)
     if slot is None:
         return None
-    opening, head = first[: slot.start()], first[slot.start() :]
-    tail, separator, closing = last.rstrip(), None, last[len(last.rstrip()) :]
+    head = first[slot.start() :]
+    tail = last.rstrip()
+    separator = None
     if between is not None and between.endswith(head):
         between = between.removesuffix(head)
         tail = _at_a_boundary(common_prefix(between, last), last).rstrip()
-        separator, closing = between[len(tail) :], last[len(tail) :]
-
-    match = _TRIGGER.match(opening)
-    trigger = match[0].rstrip("\n") if match else ""
-    others = [each.opening for each in (thinking, envelope) if each is not None]
-    if not trigger.strip() or any(other.startswith(trigger) for other in others):
-        if separator is not None and not separator.endswith(opening):
-            return CallFormat("", head, opening, syntax, tail, separator, closing, bare=True)
-        return CallFormat(
-            "", opening + head, "", syntax, tail, separator and separator.removesuffix(opening), closing, True
-        )
+        separator = between.removeprefix(tail)
     without_id = _ID_FIELD.sub("", tail)  # the server gives ids, so the model may never have learnt to
-    also = ((tail, without_id),) if without_id != tail else ()
-    return CallFormat(trigger, head, opening[len(trigger) :], syntax, tail, separator, closing, also=also)
+    return CallFormat(
+        trigger="",
+        lead=first[: slot.start()],
+        head=head,
+        arguments=syntax,
+        tail=tail,
+        separator=separator,
+        closing=last.removeprefix(tail),
+        also=((tail, without_id),) if without_id != tail else (),
+    )
+
+
+def _with_a_trigger(shape: CallFormat, other_openings: list[str]) -> CallFormat:
+    """The start of the lead, if only calls begin so. Otherwise they are bare."""
+    found = _TRIGGER.match(shape.lead)
+    trigger = found[0].rstrip("\n") if found else ""
+    if trigger.strip() and not any(other.startswith(trigger) for other in other_openings):
+        return replace(shape, trigger=trigger, lead=shape.lead.removeprefix(trigger))
+    if shape.separator is not None and not shape.separator.endswith(shape.lead):  # such as the [ of a list
+        return replace(shape, bare=True)
+    separator = shape.separator and shape.separator.removesuffix(shape.lead)
+    return replace(shape, bare=True, lead="", head=shape.lead + shape.head, separator=separator)
 
 
 def _calls_alone(turn: str, preludes: list[str], ends: Collection[str]) -> str:
@@ -159,6 +175,7 @@ def _syntax(text: str, rich_call: str) -> tuple[ArgumentSyntax, int, int] | None
 
 
 def _tags(parts: re.Match[str], rich_call: str) -> tuple[ArgumentSyntax, int, int] | None:
+    """`parts` are the five texts around the keys and values of two arguments."""
     before, after_text_key, middle, after_number_key, after = parts.groups()
     if nested := re.fullmatch(rf"(.+)</{TEXT_KEY}>\1<", middle):
         return Nested(nested[1]), parts.end(1) - len(nested[1]) - 1, parts.start(5) + len(middle) - 1

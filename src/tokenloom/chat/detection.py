@@ -89,9 +89,8 @@ def _known_family(turns: Turns, listing: str) -> ReplyFormat | None:
     if not turns.one_call:
         return next((family for family in families if any(text in listing for text in family.signatures)), None)
     for family in families:
-        is_enveloped = all(
-            each.opening in turns.prompt + turns.answer for each in family.envelopes[:1] if not each.is_optional
-        )
+        envelopes = [each for each in family.envelopes[:1] if not each.is_optional]
+        is_enveloped = all(each.opening in turns.prompt + turns.answer for each in envelopes)
         is_bare = family.calls.bare and not family.envelopes  # then anything before it belongs to another format
         if is_bare and turns.one_call.lstrip()[:1] not in (family.calls.head[0], family.calls.trigger[:1]):
             continue

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import date
 from typing import Any
 
@@ -80,7 +81,9 @@ class Prober:
         # Some templates for tools cannot do without a list of them.
         for variables in (given, given | {"tools": declared})[: 1 if tools else 2]:
             try:
-                return None if self._has_overrun else self.template.render({**variables, "messages": messages})
+                return (
+                    None if self._has_overrun else self.template.render(deepcopy({**variables, "messages": messages}))
+                )
             except TemplateRefusal as refusal:
                 self._has_overrun = isinstance(refusal, TemplateOverrun)
         return None

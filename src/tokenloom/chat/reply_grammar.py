@@ -52,11 +52,11 @@ class ReplyGrammar:
             starts.append(f"{lark.lazy(regex.one_of(space + shape.trigger for space in spaces))} {calls}")
         called = lark.rule(*starts)
 
-        # Where calls follow the envelope at once, the model writes one even with nothing to say.
-        needs_envelope = layout.start.is_in_envelope or any(
-            each.before_calls == "" and each.before_end for each in layout.envelopes
-        )
-        ways = [] if needs_envelope and any(each.before_calls is not None for each in layout.envelopes) else [called]
+        # Some models have an envelope in every reply, even with nothing to say. It then has an ending of its own.
+        is_always_there = any(each.before_calls == "" and each.before_end for each in layout.envelopes)
+        needs_envelope = is_always_there or layout.start.is_in_envelope
+        leads_to_calls = any(each.before_calls is not None for each in layout.envelopes)
+        ways = [] if needs_envelope and leads_to_calls else [called]
         for envelope in layout.envelopes[: 1 if layout.start.is_in_envelope else None]:
             if layout.prose or needs_envelope:
                 ways += self._enveloped(envelope, called)
@@ -83,21 +83,19 @@ class ReplyGrammar:
         return "" if self._layout.start.is_in_envelope else literal(envelope.opening)
 
     def _enveloped(self, envelope: Envelope, called: str) -> list[str]:
+        """The rest of a reply that goes on with this envelope; nothing if it cannot."""
         lark = self._lark
         prose = self._layout.prose
         sequels = [] if envelope.before_calls is None else [f"{literal(envelope.before_calls)} {called}"]
         if prose and envelope.before_end is not None:
             sequels.append(literal(envelope.before_end))
-        if prose and envelope is not self._layout.envelopes[0]:  # a remark, after which the answer may still come
-            sequels += [
-                f"{literal(envelope.before_calls or '')} {way}"
-                for way in self._enveloped(self._layout.envelopes[0], called)
-            ]
+        answer = self._layout.envelopes[0]
+        if prose and envelope is not answer:  # a remark, after which the answer may still come
+            sequels += [f"{literal(envelope.before_calls or '')} {way}" for way in self._enveloped(answer, called)]
         bodies = [f"{lark.lexeme(_SOME_TEXT)}?"] if prose else []
         if envelope.closing and sequels:
-            bodies.append(
-                f"{lark.up_to(envelope.closing) if prose else literal(envelope.closing)} {lark.rule(*sequels)}"
-            )
+            closed = lark.up_to(envelope.closing) if prose else literal(envelope.closing)
+            bodies.append(f"{closed} {lark.rule(*sequels)}")
         return [f"{self._opening(envelope)} {lark.rule(*bodies)}"] if bodies else []
 
     def _calls(self, shape: CallFormat, arguments: Mapping[str, str]) -> str:

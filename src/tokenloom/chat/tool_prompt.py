@@ -67,12 +67,14 @@ def with_tools_described(
     return [system, *messages[len(own) :]]
 
 
-def _plain_parameter(schema: Any) -> dict[str, str]:
+def _plain_parameter(schema: Any) -> dict[str, Any]:
     rest = dict(schema) if isinstance(schema, dict) else {}
     description = str(rest.pop("description", ""))
-    kind = (
-        rest.pop("type") if rest.get("type") in _PLAIN_TYPES else "object" if rest.get("type") == "object" else "string"
-    )
+    kind = rest.get("type")
+    if kind in _PLAIN_TYPES:
+        del rest["type"]
+    elif kind != "object":
+        kind = "string"
     if rest:
         description = f"{description} Its schema: {json.dumps(rest, ensure_ascii=False)}".lstrip()
     return {"type": kind, "description": description}

@@ -44,7 +44,8 @@ class Closer:
         self._exits = [marker.encode() for marker in hints.exits]
         self._closings = [text.encode() for text in hints.closings if text]
         self._values = sorted({text.encode() for text in hints.values if text})
-        self._hints = [hint.encode() for hint in dict.fromkeys([*"])", *hints.literals])][:_MOST_HINTS]
+        literals = ["]", ")", *hints.literals]  # the brackets get out of a string whose format is `regex`
+        self._hints = [hint.encode() for hint in dict.fromkeys(literals)][:_MOST_HINTS]
         pieces = dict.fromkeys([*self._hints, *_SINGLE_BYTES])
         self._pieces = [piece for piece in pieces if len(self._spell(piece)) == len(piece)]
         self._end = tokenizer.end_tokens[0]
@@ -94,15 +95,16 @@ class Closer:
         endings = [earlier[place.start() :] for place in places]
         while not grammar.may_end:
             cancellation.check()
-            before = step
             for ending in endings:
                 if self._accepts(grammar, ending[:2]) and self._finishes(grammar, ending):
                     return self._tokenizer.encode_bytes(written + ending)
-            if step := grammar.forced_bytes():
+            forced = grammar.forced_bytes()
+            rest = b"" if forced else self._rest_of_a_value(grammar, begun[-_LONGEST_BEGUN:])
+            if forced:
+                step = forced
                 begun += step
-            elif (
-                step := self._rest_of_a_value(grammar, begun[-_LONGEST_BEGUN:])
-            ) and step != before:  # 0 after 0 gets nowhere
+            elif rest and rest != step:  # a 0 after a 0 gets nowhere
+                step = rest
                 choice = begun = b""
             else:
                 step = choice = begun = self._choose(grammar, used)

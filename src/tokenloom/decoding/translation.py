@@ -124,11 +124,8 @@ class _Translator:
             return self._source(grammar)
         try:
             source = self._source(grammar)
-            if (
-                len(source) > _LARGEST_TRIED_ALONE
-                or "%json" in source
-                or not LLMatcher.validate_grammar(_listed(source))
-            ):
+            may_be_slow = len(source) > _LARGEST_TRIED_ALONE or "%json" in source
+            if may_be_slow or not LLMatcher.validate_grammar(_listed(source)):
                 return source
         except RequestError:
             pass

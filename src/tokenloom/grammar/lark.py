@@ -100,9 +100,9 @@ class Lark:
     def _expression(self, node: Regex) -> str:
         if node.kind is Kind.BOTH and any(part.kind is not Kind.NOT for part in node.parts):
             # In this plain form llguidance can tell that whole slices of the vocabulary fit, and need not try each.
-            return " & ".join(
-                f"~{self._terminal(p.parts[0])}" if p.kind is Kind.NOT else self._terminal(p) for p in node.parts
-            )
+            wanted = [self._terminal(part) for part in node.parts if part.kind is not Kind.NOT]
+            unwanted = [f"~{self._terminal(part.parts[0])}" for part in node.parts if part.kind is Kind.NOT]
+            return " & ".join(wanted + unwanted)
         parts = [self._terminal(part) for part in node.parts]
         match node.kind:
             case Kind.CHARS:

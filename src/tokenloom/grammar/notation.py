@@ -24,9 +24,7 @@ class Notation:
     colon: str = ": "
     is_loose: bool = False  # the space after a comma or a colon is optional
     has_lines: bool = False  # members may be on indented lines of their own
-    is_python: bool = (
-        False  # True, False and None are taken too; and strings in single quotes, unless there is a `quote`
-    )
+    is_python: bool = False  # it also takes True, False and None; and single quotes, unless it has a `quote`
     quote: str = ""  # if set, strings are written as they are between two of these, and keys are bare
 
     def write(self, value: Any) -> str:

@@ -95,9 +95,8 @@ class _Translator:
     def _repeat(self, piece: Repeat, rest: Regex, at_start: bool | None) -> Regex:
         if piece.most is not None and piece.most <= _MOST_UNROLLED:
             once_more = Either([piece.piece, regex.EMPTY_TEXT])
-            return self._sequence(
-                [piece.piece] * piece.least + [once_more] * (piece.most - piece.least), rest, at_start
-            )
+            unrolled = [piece.piece] * piece.least + [once_more] * (piece.most - piece.least)
+            return self._sequence(unrolled, rest, at_start)
         # The last round is exact. In `((?!x).)*` the earlier ones are too, but x is then ruled out to the very end.
         banned: list[Regex] = []
         match piece.piece:

@@ -19,6 +19,7 @@ from tokenloom.grammar.value_rules import raw_text
 WORDS = Notation(is_python=True)  # many templates print true as True
 _WORDS = {"true": True, "false": False, "null": None} | PYTHON_WORDS
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
+_SCALAR = re.compile(r"[\w.+-]*")
 _MAY_BECOME_A_SCALAR = re.compile(r"[-+.0-9eE]{1,64}|[A-Za-z]{0,5}")
 
 
@@ -92,12 +93,9 @@ class Place:
 
     def read_scalar(self, reader: Reader, ending: str, sink: Sink, padding: str = "") -> Parsing[bool]:
         """Takes its ending too. A string is passed on from the moment that it can be nothing else."""
+        scalar = _MAY_BECOME_A_SCALAR if "string" in self.kinds else _SCALAR
         while self.kinds != {"string"}:
-            word = (
-                _MAY_BECOME_A_SCALAR.match(reader.text)
-                if "string" in self.kinds
-                else re.match(r"[\w.+-]*", reader.text)
-            )
+            word = scalar.match(reader.text)
             size = word.end() if word else 0
             rest = reader.text[size:]
             for marker in (padding + ending, ending):

@@ -8,7 +8,7 @@ from tokenloom.chat.arguments.literal import read_value
 from tokenloom.chat.arguments.syntax import quoted
 from tokenloom.chat.reader import Parsing, Reader, Sink
 from tokenloom.grammar import charset, regex
-from tokenloom.grammar.lark import Lark, literal
+from tokenloom.grammar.lark import Lark
 from tokenloom.grammar.member_rules import MemberRules
 from tokenloom.grammar.notation import Notation
 from tokenloom.grammar.regex import Regex
@@ -37,11 +37,9 @@ class Keywords:
         values = ValueRules(lark, self.notation, any_order)
 
         def member(name: str | Regex, value: Value) -> str:
-            if not isinstance(name, str):
-                return (
-                    f"{lark.lexeme(regex.sequence(regex.both(name, _FREE_NAME), regex.text('=')))} {values.of(value)}"
-                )
-            return f"{literal(name + '=')} {values.of(value)}"
+            names = regex.text(name) if isinstance(name, str) else regex.both(name, _FREE_NAME)
+            key = lark.lexeme(regex.sequence(names, regex.text("=")))
+            return f"{key} {values.of(value)}"
 
         members = MemberRules(lark, member, lark.lexeme(self.notation.mark(",")))
         return lambda schema: lark.rule(*(members.of(each, any_order) for each in schema.objects))

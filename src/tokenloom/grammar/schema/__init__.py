@@ -9,7 +9,7 @@ from tokenloom.grammar.schema.builder import ValueBuilder
 from tokenloom.grammar.schema.document import Document
 from tokenloom.grammar.schema.normal_form import NormalForm
 from tokenloom.grammar.schema.shapes import Condition, Object, Shape, Unenforced
-from tokenloom.grammar.schema.values import Value
+from tokenloom.grammar.schema.values import Items, Members, Value
 
 __all__ = ["Schema", "reachable", "read_schema"]
 
@@ -49,7 +49,7 @@ def read_schema(raw: Any, strict: bool, param: str, only_objects: bool = False, 
             return read_schema(raw, strict, param, only_objects, simplified=True)
         what = "object" if only_objects else "value"
         raise RequestError(f"{param}: we find no finite {what} that fits it", param, "unsupported_schema")
-    return Schema(root, tuple(dict.fromkeys(_name(each, strict, param) for each in _unenforced(root))))
+    return Schema(root, tuple(dict.fromkeys(_name(each, strict, param) for each in _take_unenforced(root))))
 
 
 def reachable(root: Value) -> list[Value]:
@@ -71,13 +71,16 @@ def _at_the_top(shapes: list[Shape], raw: Any, only_objects: bool) -> list[Shape
     return [shape for shape in shapes if isinstance(shape, Object) or not only_objects]
 
 
-def _unenforced(root: Value) -> list[Unenforced]:
-    """Only those that an answer could reach."""
+def _take_unenforced(root: Value) -> list[Unenforced]:
+    """Those that an answer could reach. The values lose them, so that keeping one does not keep its document."""
     found: list[Unenforced] = []
     for value in reachable(root):
+        containers: list[Items | Members] = [*value.arrays, *value.objects]
         found += value.unenforced
-        found += [each for items in value.arrays for each in items.unenforced]
-        found += [each for members in value.objects for each in members.unenforced]
+        value.unenforced = []
+        for each in containers:
+            found += each.unenforced
+            each.unenforced = ()
     return list(dict.fromkeys(found))
 
 

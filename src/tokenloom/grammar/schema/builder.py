@@ -87,9 +87,8 @@ class ValueBuilder:
                 value.unenforced += shape.unenforced
             if isinstance(shape, Constants):
                 listed = [constant.value for constant in shape.values]
-                value.constants += listed + [
-                    int(each) for each in listed if isinstance(each, float) and each.is_integer() and abs(each) < 1e15
-                ]
+                whole = [each for each in listed if isinstance(each, float) and each.is_integer() and abs(each) < 1e15]
+                value.constants += [*listed, *map(int, whole)]  # a model may write 1 for 1.0
             elif isinstance(shape, Number):
                 self._add_number(value, shape)
             elif isinstance(shape, String):

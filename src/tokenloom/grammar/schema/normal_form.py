@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from tokenloom.grammar import regex
 from tokenloom.grammar.budget import Budget
@@ -132,7 +133,7 @@ class NormalForm:
         if keywords.condition is not None and (keywords.then or keywords.otherwise):
             shapes = self._split(shapes, keywords, "if", lambda shape: self._conditional(shape, keywords))
         for keyword, name, needs in keywords.dependencies:
-            shapes = self._split(shapes, keywords, keyword, lambda shape: self._dependent(shape, name, needs))  # noqa: B023
+            shapes = self._split(shapes, keywords, keyword, partial(self._dependent, name, needs))
         return shapes
 
     def _split(
@@ -178,7 +179,7 @@ class NormalForm:
         failing = self._possible(self._require(self._exclude(shape, keywords.condition), [keywords.otherwise]))
         return failing + holding
 
-    def _dependent(self, shape: Shape, name: str, needs: Node) -> list[Shape]:
+    def _dependent(self, name: str, needs: Node, shape: Shape) -> list[Shape]:
         if not isinstance(shape, Object):
             return [shape]
         absent = self._assertions.with_property(shape, name, NOTHING, is_required=False)

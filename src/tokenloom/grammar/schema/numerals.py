@@ -28,9 +28,8 @@ _POINT = regex.text(".")
 
 
 def _whole_part(most_digits: int | None = None) -> Regex:
-    return regex.either(
-        _digits(0, 0), regex.sequence(_digits(1, 9), regex.repeat(_DIGIT, 0, most_digits and most_digits - 1))
-    )
+    later = regex.repeat(_DIGIT, 0, None if most_digits is None else most_digits - 1)
+    return regex.either(_digits(0, 0), regex.sequence(_digits(1, 9), later))
 
 
 def _fraction(most_places: int | None = None) -> Regex:

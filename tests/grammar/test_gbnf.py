@@ -79,6 +79,10 @@ def test_random_grammars_take_exactly_what_the_reference_does(first_seed):
     for seed in range(first_seed, first_seed + 40):
         rng = random.Random(seed)
         rules = {name: random_node(rng, 2) for name in RULES}
+        if seed % 2:  # a regular grammar is one lexeme, so it takes recursion for one to meet another
+            around = [random_node(rng, 1) for _ in range(4)]
+            rules["root"] = "sequence", [around[0], ("rule", "x"), around[1]]
+            rules["x"] = "either", [rules["x"], ("sequence", [around[2], ("rule", "x"), around[3]])]
         source = "\n".join(f"{name} ::= {written(node)}" for name, node in rules.items())
         strings = rng.sample(STRINGS[13:], 25) + STRINGS[:13]
         try:
@@ -97,6 +101,7 @@ def test_random_grammars_take_exactly_what_the_reference_does(first_seed):
     ("source", "good", "bad"),
     [
         ('root ::= line "."\nline ::= [a-z.]+', "a..", "."),
+        ('root ::= line "."\nline ::= [a-z.]+ | "(" line ")"', "a..", "."),
         ('root ::= (n "=" n ws "\\n")+\nn ::= [0-9]+\nws ::= [ \\n]*', "1=2\n", "1=2"),
         (r'root ::= "d\u00e9cade" "\x41" "\U0001F98A"', "décadeA🦊", "dcade"),
         (r"root ::= [a\-z]", "-", "b"),

@@ -43,8 +43,9 @@ def test_no_answer_breaks_its_pattern(is_negated):
         pattern = random_pattern(random.Random(seed), assertions=True)
         rule = {"not": {"pattern": pattern}} if is_negated else {"pattern": pattern}
         try:
-            language = Language({"type": "string", "maxLength": 8, **rule})
-            texts = [*map(language.sample, range(4)), *(text for text in map(json.dumps, STRINGS) if text in language)]
+            language = Language({"type": "string", **rule} | ({"maxLength": 8} if seed % 2 else {}))
+            texts = [language.sample(each, most=14) for each in range(6)]  # `re` may backtrack for ever on long ones
+            texts += [text for text in map(json.dumps, STRINGS) if text in language]
         except RequestError:  # nothing fits it, or its lookaheads take the lexer past its limit
             continue
         for text in filter(None, texts):

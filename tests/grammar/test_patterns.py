@@ -45,7 +45,7 @@ def test_no_answer_breaks_its_pattern(is_negated):
         try:
             language = Language({"type": "string", **rule} | ({"maxLength": 8} if seed % 2 else {}))
             texts = [language.sample(each, most=14) for each in range(6)]  # `re` may backtrack for ever on long ones
-            texts += [text for text in map(json.dumps, STRINGS) if text in language]
+            texts += [text for each in STRINGS for text in (json.dumps(each), f'"{each}"') if text in language]
         except RequestError:  # nothing fits it, or its lookaheads take the lexer past its limit
             continue
         for text in filter(None, texts):

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from tokenloom.chat.messages import Message
 from tokenloom.chat.probe import Prober
+from tokenloom.options.thinking import Effort
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS: tuple[str, ...] = get_args(Effort)
 # Tokens of thinking for each effort, where the template has no notion of effort.
 BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096}
 BUDGET_VARIABLE = "thinking_budget"

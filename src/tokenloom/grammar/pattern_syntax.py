@@ -7,6 +7,7 @@ from tokenloom.grammar import char_classes, charset, regex
 from tokenloom.grammar.budget import Budget
 from tokenloom.grammar.char_classes import CharClass
 from tokenloom.grammar.regex import Kind, Regex
+from tokenloom.grammar.scanner import REPEAT_SIGNS, Scanner
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=,?\d)(\d*)(,?)(\d*)\}")
 _GROUP = re.compile(r"\?(?:P?<\w+>|([is]*):)")
@@ -71,12 +72,11 @@ class Repeat:
 Piece = Regex | Start | Lookahead | Remainder | Sequence | Either | Repeat  # a Regex wherever it has no assertion
 
 
-class PatternReader:
+class PatternReader(Scanner):
     """Where dialects differ it takes what all of them match, or if `generous` what any of them does."""
 
     def __init__(self, source: str, generous: bool, budget: Budget) -> None:
-        self._source = source
-        self._at = 0
+        super().__init__(source)
         self._generous = generous
         self._budget = budget
         self._flags = ""
@@ -221,18 +221,6 @@ class PatternReader:
         self._at += 1
         return self._source[self._at - 1]
 
-    def _take(self, text: str) -> bool:
-        is_next = self._source.startswith(text, self._at)
-        if is_next:
-            self._at += len(text)
-        return is_next
-
-    def _match(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
-        found = syntax.match(self._source, self._at)
-        if found is not None:
-            self._at = found.end()
-        return found
-
 
 def _folded(pair: list[Piece]) -> list[Piece]:
     """A lookahead at one character, before a piece that has one, is part of that piece. So it may be repeated."""
@@ -245,7 +233,7 @@ def _folded(pair: list[Piece]) -> list[Piece]:
 
 def _bounds(quantifier: re.Match[str]) -> tuple[int, int | None]:
     if quantifier[0] in "*+?":
-        return {"*": (0, None), "+": (1, None), "?": (0, 1)}[quantifier[0]]
+        return REPEAT_SIGNS[quantifier[0]]
     low, comma, high = quantifier.groups()
     if any(len(count) > 9 or int(count or 0) > _MOST_REPEATS for count in (low, high)):
         raise UnsupportedPattern(f"it repeats something more than {_MOST_REPEATS} times")

@@ -147,6 +147,11 @@ def anything_but(part: Regex) -> Regex:
     return part.parts[0] if part.kind is Kind.NOT else _node(Kind.NOT, (part,))
 
 
+def of_length(part: Regex, least: int, most: int | None) -> Regex:
+    """Those of its texts that have this many characters."""
+    return both(part, repeat(ANY_CHARACTER, least, most))
+
+
 def containing(literal: str) -> Regex:
     return sequence(ANY_TEXT, text(literal), ANY_TEXT)
 

@@ -123,4 +123,4 @@ def number_rule(lark: Lark, numerals: Numerals) -> str:
 
 def raw_text(strings: Strings) -> Regex:
     """The strings themselves, with no quotes or escapes."""
-    return regex.both(strings.text, regex.repeat(regex.ANY_CHARACTER, strings.length.least, strings.length.most))
+    return regex.of_length(strings.text, strings.length.least, strings.length.most)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from tokenloom.options import values
-from tokenloom.options.thinking import switch_in
+from tokenloom.options.thinking import Effort, switch_in
 
 
 @dataclass(frozen=True)
@@ -214,9 +214,7 @@ class Options(BaseModel):
     # The chat template
     enable_thinking: Annotated[bool | None, _NO_LOGITS] = None
     """Turns thinking on or off, in whatever way the template takes. `think`, `thinking` and `reasoning` work too."""
-    reasoning_effort: Annotated[
-        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, _NO_LOGITS
-    ] = None
+    reasoning_effort: Annotated[Effort | None, _NO_LOGITS] = None
     """The template gets the nearest effort that it takes. If it takes none, this sets the thinking budget."""
     thinking_token_budget: Annotated[
         int | None, _as("thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens", unset=(-1,))

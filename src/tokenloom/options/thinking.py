@@ -1,9 +1,10 @@
 """The many spellings of whether a model is to think, and how hard."""
 
-from typing import Any
+from typing import Any, Literal
 
 from tokenloom.options.body import Body
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # from least to most
 # Template variables that a request may use as the switch, whichever the model's own template reads.
 SWITCH_VARIABLES = ("enable_thinking", "thinking")
 

@@ -107,13 +107,14 @@ def read_tool_choice(body: Body) -> tuple[ToolChoice, str] | None:
     allowed = choice.inner("allowed_tools") or choice
     if allowed.take("mode") not in (None, "auto", "required"):
         raise RequestError(f"{allowed.path('mode')} must be auto or required", allowed.path("mode"))
-    listed = allowed.each("tools")
-    hosted = [item for item in listed if item.take("type") not in (None, "function", "custom")]
-    for item in hosted:
-        item.drop()
-    names = tuple(_name_in(item) for item in listed if item.take("type") in (None, "function", "custom"))
+    names: list[str] = []
+    for item in allowed.each("tools"):
+        if item.take("type") in (None, "function", "custom"):
+            names.append(_name_in(item))
+        else:  # a hosted tool
+            item.drop()
     return ToolChoice(
-        "none" if not names else "required" if allowed.take("mode") == "required" else "auto", names
+        "none" if not names else "required" if allowed.take("mode") == "required" else "auto", tuple(names)
     ), param
 
 

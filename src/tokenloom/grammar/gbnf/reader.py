@@ -7,6 +7,7 @@ from tokenloom.grammar import charset, regex
 from tokenloom.grammar.budget import Budget
 from tokenloom.grammar.gbnf.rules import ROOT, Alternatives, GbnfError, Item, Rules, Symbol, TokenSet
 from tokenloom.grammar.regex import Regex
+from tokenloom.grammar.scanner import REPEAT_SIGNS, Scanner
 
 # Newlines are space here. A rule ends where the next begins: that reads all that llama.cpp does, and a little more.
 _SPACE = re.compile(r"(?:\s|#[^\r\n]*+)*+")
@@ -18,12 +19,11 @@ _TOKEN = re.compile(r"(!?)(<\[(\d{1,10})\]>|<[^>]*>)")
 _ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
 
 
-class GbnfReader:
+class GbnfReader(Scanner):
     """A group in brackets becomes a rule of its own. `token_named` finds the token for `<think>` or `<[1000]>`."""
 
     def __init__(self, source: str, token_named: Callable[[str], int | None], budget: Budget) -> None:
-        self._source = source
-        self._at = 0
+        super().__init__(source)
         self._token_named = token_named
         self._budget = budget
         self._rules: Rules = {}
@@ -60,7 +60,7 @@ class GbnfReader:
     def _repeated(self, item: Item, repetition: re.Match[str]) -> Item:
         symbol = item.symbol if item.is_once else self._unnamed([[item]])
         if repetition[1] is None:
-            return Item(symbol, *{"*": (0, None), "+": (1, None), "?": (0, 1)}[repetition[0]])
+            return Item(symbol, *REPEAT_SIGNS[repetition[0]])
         least = int(repetition[1])
         if not repetition[2]:
             return Item(symbol, least, least) if least else Item(regex.EMPTY_TEXT)
@@ -115,18 +115,6 @@ class GbnfReader:
         name = f"({len(self._rules)} at {self._at})"
         self._rules[name] = alternatives
         return name
-
-    def _take(self, text: str) -> bool:
-        is_next = self._source.startswith(text, self._at)
-        if is_next:
-            self._at += len(text)
-        return is_next
-
-    def _match(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
-        found = syntax.match(self._source, self._at)
-        if found is not None:
-            self._at = found.end()
-        return found
 
     def _expect(self, syntax: re.Pattern[str], what: str) -> re.Match[str]:
         found = self._match(syntax)

@@ -192,8 +192,7 @@ class Assertions:
         allowed = []
         for each in self._shapes_of(self.term(node)):
             if isinstance(each, String):
-                length = regex.repeat(regex.ANY_CHARACTER, each.length.least, each.length.most)
-                allowed.append(regex.both(each.text, length))
+                allowed.append(regex.of_length(each.text, each.length.least, each.length.most))
             elif isinstance(each, Constants):
                 names = [constant.value for constant in each.values if isinstance(constant.value, str)]
                 self._budget.spend(sum(map(len, names)))

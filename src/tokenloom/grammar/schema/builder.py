@@ -109,8 +109,7 @@ class ValueBuilder:
             try:
                 example = self._example(shape.text)
                 if example is not None and len(example) not in shape.length:
-                    length = regex.repeat(regex.ANY_CHARACTER, shape.length.least, shape.length.most)
-                    example = self._example(regex.both(shape.text, length))
+                    example = self._example(regex.of_length(shape.text, shape.length.least, shape.length.most))
             except _NoExampleFound:
                 value.unenforced.append(_blame(shape, "pattern", "it is too intricate"))
             else:

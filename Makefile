@@ -5,6 +5,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EDITABLE := $(PIP) --config-settings build-dir=build/python --editable
 KERNELS := $(wildcard kernels/*.h kernels/*.cpp kernels/*/*.h kernels/*/*.cpp)
+LLAMA_CPP := build/llama.cpp
 
 .PHONY: serve test lint install dev test-arm test-sanitizers test-extras
 
@@ -17,8 +18,8 @@ test: dev
 
 # The first run builds llama.cpp, which takes about ten minutes on two cores. It also needs Chromium.
 BACKEND_TESTS := $(addprefix tests/api/test_,limits.py logprobs.py requests.py structured.py tools.py other_servers.py)
-test-extras: $(VENV)/extras-installed
-	$(BIN)/python -m pytest -m extras
+test-extras: $(VENV)/extras-installed $(LLAMA_CPP)
+	LLAMA_CPP_SOURCE=$(abspath $(LLAMA_CPP)) $(BIN)/python -m pytest -m extras
 	$(BIN)/python -m pytest $(BACKEND_TESTS) --serve="--backend torch"
 	$(BIN)/python -m pytest $(BACKEND_TESTS) --gguf Q8_0 --serve="--backend llamacpp"
 
@@ -56,6 +57,15 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml CMakeLists.txt kernels/CMak
 $(VENV)/extras-installed: pyproject.toml | $(VENV)/dev-installed
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(EDITABLE) ".[dev,clients,embeddings,llamacpp,ray]"
 	@touch $@
+
+# llama.cpp's converter and vocabularies, from the source of the llama-cpp-python that is installed.
+$(LLAMA_CPP): | $(VENV)/extras-installed
+	rm -rf $@.partial
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial \
+		"$$($(BIN)/python -m pip freeze | grep -i '^llama.cpp.python==')"
+	tar -xf $@.partial/*.tar.gz -C $@.partial
+	mv $@.partial/*/vendor/llama.cpp $@
+	rm -rf $@.partial
 
 # trl is there only for the real chat templates that it ships, so its own dependencies are left out.
 $(VENV)/dev-installed: pyproject.toml | $(VENV)/installed

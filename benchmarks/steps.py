@@ -20,9 +20,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 128])
     given = parser.parse_args()
     graph = build_graph(open_checkpoint(given.model))
-    backend = NativeBackend(given.model, graph, Capacity(), given.quantization, given.threads, given.kernels)
+    backend = NativeBackend(graph, Capacity(), given.quantization, given.threads, given.kernels)
     inner = sum(matrix.size for op in graph.operations if isinstance(op, Linear) for matrix in op.targets.values())
-    pages = list(range((given.depth + max(given.rows)) // backend.traits.page_tokens + 1))
+    pages = list(range((given.depth + max(given.rows)) // backend.traits.cache.page_tokens + 1))
     for page in pages:
         backend.copy_page(pages[-1] + 1, page)  # so that they are real memory
     print(f"{backend.traits.description}\nrows  layers ms  head ms  G multiply-adds/s in the layers")

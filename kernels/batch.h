@@ -1,24 +1,38 @@
-// The rows of one step.
+// The rows of one step. src/tokenloom/backends/protocol.py has the contract of a span.
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <utility>
 #include <vector>
 
 namespace tokenloom {
 
+// What a span does to its sequence's recurrent state.
+struct StateSpan {
+  int page;
+  int base;                                // the position that the state is at; the log has the rows since
+  int next_base;                           // the same, after the step
+  std::vector<std::pair<int, int>> saves;  // ascending positions, each with a page to get the state there
+};
+
 // Consecutive tokens of one sequence.
 struct Span {
   std::vector<int32_t> tokens;
-  int start;                   // the position of the first token
-  std::vector<int32_t> pages;  // the cache pages of the whole sequence, in order
-  int wanted;                  // how many rows at the end need their output
-  int lora_id = 0;             // 0 for none
+  int start;                               // the position of the first token
+  std::vector<int32_t> pages;              // the full pages of the whole sequence, in order
+  int wanted;                              // how many rows at the end need their output
+  int lora_id = 0;                         // 0 for none
+  std::vector<int32_t> window_pages = {};  // those behind the window may be -1
+  std::optional<StateSpan> state = {};
+
+  int end() const { return start + static_cast<int>(tokens.size()); }
 };
 
 struct TokenRow {
   int32_t token;
   int position;
-  const int32_t* pages;
+  const Span* span;
 };
 
 }  // namespace tokenloom

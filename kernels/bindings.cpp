@@ -22,7 +22,10 @@ template <class T, size_t Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Values = Array<const float>;
 using Mask = Array<const uint32_t>;
-using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, int, int>;
+using Ids = std::vector<int32_t>;
+using Floats = std::vector<float>;
+using StateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
+using SpanTuple = std::tuple<Ids, int, Ids, int, int, Ids, std::optional<StateTuple>>;
 
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
@@ -40,16 +43,16 @@ auto to_numpy(std::vector<int64_t> indices) {
 std::span<const float> span_of(const Values& values) { return {values.data(), values.size()}; }
 int length(size_t size) { return static_cast<int>(size); }
 
-Matrix pack(Cpu& cpu, Array<const uint8_t> data, Format stored, int outputs, int inputs, Format format) {
-  const size_t row_bytes = stored_row_bytes(stored, inputs);
-  require(row_bytes > 0 && data.size() == row_bytes * outputs, "the data does not fit the shape");
+void pack_rows(Cpu& cpu, const Matrix& matrix, int first, Array<const uint8_t> data, Format stored) {
+  const size_t row_bytes = stored_row_bytes(stored, matrix.packed.inputs);
+  require(row_bytes > 0 && data.size() % row_bytes == 0, "the data does not fit the shape");
   nb::gil_scoped_release released;
-  return cpu.pack({stored, data.data()}, outputs, inputs, format);
+  cpu.pack_rows({stored, data.data()}, matrix, first, length(data.size() / row_bytes));
 }
 
 void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<float, 2> out,
-              bool high_precision, std::optional<Mask> allowed) {
-  const int panels = ceil_div(matrix.packed.outputs, kPanel);
+              bool high_precision, std::optional<Mask> allowed, float soft_cap) {
+  const int panels = panels_of(matrix.packed);
   require(length(in.shape(1)) == matrix.packed.blocks * kBlock, "inputs must be padded to whole blocks");
   require(out.shape(0) == in.shape(0) && length(out.shape(1)) == panels * kPanel,
           "outputs must fill whole panels");
@@ -57,15 +60,21 @@ void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<fl
   const Target target{&matrix.packed, {out.data(), out.shape(1)}};
   nb::gil_scoped_release released;
   cpu.multiply({const_cast<float*>(in.data()), in.shape(1)}, length(in.shape(0)), {&target, 1},
-               {.high_precision = high_precision, .allowed = allowed ? allowed->data() : nullptr});
+               {.high_precision = high_precision,
+                .allowed = allowed ? allowed->data() : nullptr,
+                .soft_cap = soft_cap});
   cpu.pool.rest();
 }
 
 auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result) {
   std::vector<Span> spans;
   size_t count = 0;
-  for (auto& [tokens, start, pages, wanted, lora_id] : tuples) {
-    spans.push_back({std::move(tokens), start, std::move(pages), wanted, lora_id});
+  for (auto& [tokens, start, pages, wanted, lora_id, window_pages, state] : tuples) {
+    spans.push_back({std::move(tokens), start, std::move(pages), wanted, lora_id, std::move(window_pages)});
+    if (state) {
+      auto& [page, base, next_base, saves] = *state;
+      spans.back().state = {page, base, next_base, std::move(saves)};
+    }
     count += wanted;
   }
   const size_t width = round_up(program.width(result), kBlock);
@@ -78,25 +87,19 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result
   return to_numpy(std::move(copy), {count, width});
 }
 
-void moe(Program& program, Program::Buffer target, Program::Buffer in, Program::Buffer scores,
-         const std::vector<std::tuple<Matrix, Matrix, Matrix>>& experts, int active, bool normalize,
-         bool accumulate) {
-  MoE layer{{}, active, normalize};
-  for (const auto& [gate, up, down] : experts) layer.experts.push_back({gate, up, down});
-  program.moe(target, in, scores, std::move(layer), accumulate);
+// Gives Python a constructor that takes a struct's fields in order.
+template <class T, class... Fields>
+void bind_struct(nb::module_& m, const char* name) {
+  nb::class_<T>(m, name).def("__init__",
+                             [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; });
 }
 
-void bind_model(nb::module_& m) {
-  m.attr("PAGE_TOKENS") = kPageTokens;
+void bind_matrices(nb::module_& m) {
   m.attr("PANEL") = kPanel;
-  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Loops* loops : usable_loops()) names.emplace_back(loops->name);
     return names;
-  });
-  m.def("page_bytes", [](int layers, int kv_heads, int head_size) {
-    return KVCacheShape{layers, kv_heads, head_size}.page_bytes();
   });
   nb::enum_<Format>(m, "Format")
       .value("F32", Format::kF32)
@@ -107,7 +110,8 @@ void bind_model(nb::module_& m) {
       .value("Q5_0", Format::kQ5_0)
       .value("Q4_K", Format::kQ4_K)
       .value("Q5_K", Format::kQ5_K)
-      .value("Q6_K", Format::kQ6_K);
+      .value("Q6_K", Format::kQ6_K)
+      .value("MXFP4", Format::kMXFP4);
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("outputs", [](const Matrix& matrix) {
     return matrix.packed.outputs;
   });
@@ -119,29 +123,68 @@ void bind_model(nb::module_& m) {
             new (cpu) Cpu(pool, loops_called(name));
           },
           nb::keep_alive<1, 2>())
-      .def("pack", pack)
+      .def("allocate", &Cpu::allocate)
+      .def("pack_rows", pack_rows)
       .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "high_precision"_a = false,
-           "allowed"_a = nb::none());
-  nb::class_<KVCache>(m, "KVCache")
-      .def("__init__", [](KVCache* cache, int layers, int kv_heads, int head_size,
-                          int pages) { new (cache) KVCache({layers, kv_heads, head_size}, pages); })
-      .def("copy_page", &KVCache::copy_page)
-      .def("discard_page", &KVCache::discard_page);
+           "allowed"_a = nb::none(), "soft_cap"_a = 0.0f);
+}
+
+void bind_cache(nb::module_& m) {
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MAX_TAPS") = kMaxTaps;
+  m.attr("MAX_ROLLBACK") = kMaxRollback;
+  nb::enum_<PageKind>(m, "PageKind")
+      .value("FULL", PageKind::kFull)
+      .value("WINDOW", PageKind::kWindow)
+      .value("STATE", PageKind::kState);
+  bind_struct<KVLayer, int, int, int, bool, int>(m, "KVLayer");
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<>())
+      .def("add_kv_layer", &Cache::add_kv_layer)
+      .def("page_bytes", &Cache::page_bytes)
+      .def("reserve", &Cache::reserve)
+      .def("copy_page", &Cache::copy_page)
+      .def("discard_page", &Cache::discard_page);
+}
+
+void bind_program(nb::module_& m) {
+  nb::enum_<ActivationKind>(m, "ActivationKind")
+      .value("IDENTITY", ActivationKind::kIdentity)
+      .value("SILU", ActivationKind::kSilu)
+      .value("GELU", ActivationKind::kGelu)
+      .value("SIGMOID", ActivationKind::kSigmoid)
+      .value("RELU_SQUARED", ActivationKind::kReluSquared)
+      .value("CLAMPED_SWIGLU", ActivationKind::kClampedSwiglu);
+  bind_struct<Activation, ActivationKind, float, float>(m, "Activation");
+  bind_struct<Program::Piece, int, int, int>(m, "Piece");
+  bind_struct<Router, int, bool, bool, Floats, Floats, int, int>(m, "Router");
+  bind_struct<ExpertProjection, std::vector<Matrix>, Floats>(m, "ExpertProjection");
+  bind_struct<MoE, Router, ExpertProjection, ExpertProjection, ExpertProjection, Activation>(m, "MoE");
+  bind_struct<ScanLayer, int, int, int, int, int, std::vector<int>, Floats, Floats, Floats, float, float>(
+      m, "ScanLayer");
   nb::class_<Program>(m, "Program")
-      .def(nb::init<Cpu&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Cpu&, Cache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("buffer", &Program::buffer)
       .def("rope_table", &Program::rope_table)
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("linear", &Program::linear)
+      .def("head_linear", &Program::head_linear)
       .def("add_bias", &Program::add_bias)
-      .def("rope", &Program::rope)
-      .def("attend", &Program::attend)
-      .def("glu", &Program::glu)
+      .def("activate", &Program::activate, "out"_a, "source"_a, "times"_a.none(), "activation"_a)
+      .def("gate_heads", &Program::gate_heads)
       .def("add", &Program::add)
       .def("scale", &Program::scale)
-      .def("moe", moe)
+      .def("concatenate", &Program::concatenate)
+      .def("moe", &Program::moe)
       .def("lora", &Program::lora)
+      .def("rope", &Program::rope)
+      .def("scale_by_position", &Program::scale_by_position)
+      .def("store_kv", &Program::store_kv)
+      .def("attend", &Program::attend)
+      .def("convolve", &Program::convolve)
+      .def("scan", &Program::scan, "out"_a, "source"_a, "steps"_a, "betas"_a.none(), "layer"_a)
       .def("keep_wanted", &Program::keep_wanted)
       .def("run", run);
 }
@@ -184,6 +227,8 @@ void bind_sampling(nb::module_& m) {
 
 NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);  // a model may still be in use by a daemon thread when Python exits
-  tokenloom::bind_model(m);
+  tokenloom::bind_matrices(m);
+  tokenloom::bind_cache(m);
+  tokenloom::bind_program(m);
   tokenloom::bind_sampling(m);
 }

@@ -17,17 +17,19 @@ struct Block {
 
 // A file's unit is one block in the plain formats, and one run of blocks in the K formats.
 template <class L>
-constexpr int kUnitBlocks = L::kFactorBytes > 0 ? kRunBlocks : 1;
+constexpr int kUnitBlocks = L::kFactorBytes > 0 && !L::kIsMxfp4 ? L::kRunBlocks : 1;
 template <class L>
 constexpr int kUnitBytes = kUnitBlocks<L> * 4 * L::kBits + (L::kHasMinimum  ? 16
                                                             : L::kParts > 1 ? 18
+                                                            : L::kIsMxfp4   ? 1
                                                                             : 2);
 
-// An f16 scale; in Q5_0 a word of fifth bits; then bytes, or inputs i and i + 16 sharing a byte.
+// An f16 scale, or MXFP4's exponent; in Q5_0 a word of fifth bits; then bytes, or inputs i and i + 16 sharing
+// a byte.
 template <class L>
 void read_plain(const uint8_t* unit, Block& block) {
   std::memcpy(block.scales, unit, 2);
-  const uint8_t* codes = unit + (L::kBits == 5 ? 6 : 2);
+  const uint8_t* codes = unit + kUnitBytes<L> - (L::kBits == 8 ? 32 : 16);
   if constexpr (L::kBits == 8) {
     for (int k = 0; k < kBlock; ++k) block.codes[k] = codes[k] ^ 128;
   } else {
@@ -92,20 +94,25 @@ void repack_row(const uint8_t* row, int blocks, int output, uint8_t* out) {
   for (int index = 0; index < blocks; ++index, out += L::kBlockBytes) {
     const uint8_t* unit = row + index / kUnitBlocks<L> * kUnitBytes<L>;
     Block block;
-    if constexpr (L::kFactorBytes == 0) {
+    if constexpr (L::kIsMxfp4) {
+      read_plain<L>(unit, block);
+      if (index % 2 == 0) out += L::kFactorBytes;
+      uint8_t* exponents = out - index % 2 * L::kBlockBytes - L::kFactorBytes;
+      exponents[index % 2 * kPanel + output] = block.scales[0];
+    } else if constexpr (L::kFactorBytes == 0) {
       read_plain<L>(unit, block);
       std::memcpy(out + 2 * output, block.scales, 2);
     } else {
-      L::kHasMinimum ? read_with_minimum<L>(unit, index % kRunBlocks, block)
-                     : read_q6_k(unit, index % kRunBlocks, block);
-      if (index % kRunBlocks == 0) {
+      L::kHasMinimum ? read_with_minimum<L>(unit, index % L::kRunBlocks, block)
+                     : read_q6_k(unit, index % L::kRunBlocks, block);
+      if (index % L::kRunBlocks == 0) {
         for (int which = 0; which < 2; ++which)
           std::memcpy(out + which * kLine + 2 * output, block.factors[which], 2);
         out += L::kFactorBytes;
       }
       out[output] = block.scales[0], out[kPanel + output] = block.scales[1];
     }
-    write_codes<L>(block, out + kLine + output / kLanes * L::kHalfBytes + output % kLanes * 4);
+    write_codes<L>(block, out + L::kScaleBytes + output / kLanes * L::kHalfBytes + output % kLanes * 4);
   }
 }
 

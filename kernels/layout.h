@@ -8,6 +8,9 @@
 // A weight is scale * (code - kZero) - minimum. In the plain formats the line of scales is kPanel f16 values.
 // In the K formats it is two rows of kPanel bytes, which multiply two rows of f16 factors that come before
 // every kRunBlocks blocks: a scale and a minimum, or in Q6_K (plus 128) the scales of 16 inputs each.
+//
+// MXFP4's blocks have no line of scales: one line of exponents comes before every two. Its 4 bits are looked
+// up in kMxfp4Codes.
 #pragma once
 
 #include "loops.h"
@@ -15,7 +18,8 @@
 namespace tokenloom {
 
 constexpr int kLine = 64;  // bytes in a cache line
-constexpr int kRunBlocks = 8;
+// Twice each E2M1 value, plus 12.
+constexpr uint8_t kMxfp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 template <Format F>
 struct QuantLayout {
@@ -26,10 +30,14 @@ struct QuantLayout {
                                                                           : 4;
   static constexpr bool kHasMinimum = F == Format::kQ4_K || F == Format::kQ5_K;
   static constexpr int kParts = F == Format::kQ6_K ? 2 : 1;  // stretches of a block that have their own scale
-  static constexpr int kZero = kHasMinimum ? 0 : 1 << (kBits - 1);
-  static constexpr int kFactorBytes = kHasMinimum || kParts > 1 ? 2 * kLine : 0;
+  static constexpr bool kIsMxfp4 = F == Format::kMXFP4;
+  static constexpr int kCodeBits = kIsMxfp4 ? 5 : kBits;  // what the sums have to leave room for
+  static constexpr int kZero = kIsMxfp4 ? 12 : kHasMinimum ? 0 : 1 << (kBits - 1);
+  static constexpr int kRunBlocks = kIsMxfp4 ? 2 : 8;
+  static constexpr int kFactorBytes = kIsMxfp4 ? kLine : kHasMinimum || kParts > 1 ? 2 * kLine : 0;
+  static constexpr int kScaleBytes = kIsMxfp4 ? 0 : kLine;
   static constexpr int kHalfBytes = kLine * kBits;
-  static constexpr int kBlockBytes = kLine + 2 * kHalfBytes;
+  static constexpr int kBlockBytes = kScaleBytes + 2 * kHalfBytes;
 };
 
 namespace {
@@ -42,6 +50,7 @@ auto with_layout(Format format, const Body& body) {
   if (format == Format::kQ4_K) return body(QuantLayout<Format::kQ4_K>{});
   if (format == Format::kQ5_K) return body(QuantLayout<Format::kQ5_K>{});
   if (format == Format::kQ6_K) return body(QuantLayout<Format::kQ6_K>{});
+  if (format == Format::kMXFP4) return body(QuantLayout<Format::kMXFP4>{});
   return body(QuantLayout<Format::kQ8_0>{});
 }
 

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import models
+from support import families, models
 from support.gguf_files import write_gguf
 from support.server import ROOT, serving
 from support.tiny import write_model
@@ -57,6 +57,13 @@ def tokenizer():
 def instant(tmp_path_factory):
     """The folder of a model that loads and answers in an instant."""
     return write_model(tmp_path_factory.mktemp("instant"))
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """From a name in `families.FAMILIES` to that model's folder, and transformers' logits."""
+    root = tmp_path_factory.mktemp("families")
+    return lambda family: families.tiny(family, root)
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ def agree(backend, got, expected):
 
 
 def pages_from(backend, first):
-    count = -(-300 // backend.traits.page_tokens)
+    count = -(-300 // backend.traits.cache.page_tokens)
     return list(range(first * count, (first + 1) * count))
 
 
@@ -69,7 +69,7 @@ def test_a_ragged_batch_gives_each_span_its_own_rows(backend):
 def test_a_prefix_can_be_shared_copied_and_written_over(backend):
     mixed = FIRST[:270] + SECOND[:10]
     expected, first = models.logits_of(backend, mixed), models.logits_of(backend, FIRST)
-    one, two, split = pages_from(backend, 0), pages_from(backend, 1), 270 // backend.traits.page_tokens
+    one, two, split = pages_from(backend, 0), pages_from(backend, 1), 270 // backend.traits.cache.page_tokens
     backend.copy_page(one[split], two[split])
     spans = [Span(mixed[270:], 270, one[:split] + two[split:], 10), Span(FIRST[280:285], 280, one, 5)]
     got = backend.forward(spans).logits(0, 15)

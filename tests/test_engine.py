@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.fake import CONTEXT, hold_first_step, outcome, rig
+from support.fake import CONTEXT, cache_layout, hold_first_step, outcome, rig
 from support.waiting import eventually
+from tokenloom.cache_layout import PageKind
 from tokenloom.errors import EngineError, OverloadedError
 from tokenloom.events import Finish
 from tokenloom.options import Options, OutputFormat
@@ -37,23 +38,35 @@ options = st.builds(
 requests = st.tuples(st.lists(prompts, min_size=1, max_size=2), options, st.sampled_from(["ann", "bob"]))
 
 
+KINDS = {"full": {}, "window": {"window": 7}, "state": {"states": 1}, "all": {"window": 18, "states": 1}}
+
+
 def watch_pages(made):
     """Checks before every step that the books balance, and that nothing shared is written."""
 
     def check(spans):
-        cache, running = made.scheduler.cache, made.scheduler.running
-        pages = cache.pool
-        holders = Counter(page.id for sequence in running for page in sequence.pages)
-        assert all(page.users == holders[page.id] for sequence in running for page in sequence.pages)
-        assert cache.num_available == pages.count - len(holders)
-        for span in spans:
-            written = span.pages[span.start // pages.page_tokens : pages.needed(span.start + len(span.tokens))]
-            assert all(holders[page] == 1 for page in written)
+        cache, tables = made.scheduler.cache, [sequence.table for sequence in made.scheduler.running]
+        for kind, held, written in (
+            (PageKind.FULL, [page for table in tables for page in table.pages], lambda span: span.pages),
+            (PageKind.WINDOW, [page for table in tables for page in table.window], lambda span: span.window_pages),
+        ):
+            holders = Counter(page.id for page in held)
+            assert all(page.users == holders[page.id] for page in held) and cache.pools[kind].num_used == len(holders)
+            for span in spans:
+                first, end = (
+                    span.start // cache.layout.page_tokens,
+                    cache.layout.pages_for(span.start + len(span.tokens)),
+                )
+                assert all(holders[page] == 1 for page in written(span)[first:end])
+        states = [each.state for table in tables for each in (table, *table.pending) if each.state is not None]
+        assert len(states) == len(set(states)) == cache.pools[PageKind.STATE].num_used
+        assert sum(pool.num_taken * pool.page_bytes for pool in cache.pools.values()) <= cache.pools.max_bytes
 
     made.backend.before_step = check
 
 
-@settings(max_examples=100)
+@pytest.mark.parametrize("kinds", KINDS)
+@settings(max_examples=50)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),
     page_tokens=st.sampled_from([1, 4, 16, CONTEXT]),
@@ -63,22 +76,29 @@ def watch_pages(made):
     budget=st.sampled_from([1, 5, 32, 1000]),
     speculation=st.booleans(),
     rollback=st.sampled_from([True, True, True, False]),
+    is_short_of_bytes=st.booleans(),
     hang_ups=st.sets(st.integers(0, 5), max_size=2),
 )
 def test_any_load_gives_the_outputs_of_running_alone(
-    requests, page_tokens, spare, idle, running, budget, speculation, rollback, hang_ups
+    kinds, requests, page_tokens, spare, idle, running, budget, speculation, rollback, is_short_of_bytes, hang_ups
 ):
     expected = []
     for request in requests:
-        with rig(idle=0, running=1) as alone:
+        with rig(idle=0, running=1, **KINDS[kinds]) as alone:
             expected.append(outcome(alone.submit(*request)))
+    rollback = rollback or kinds != "full"
     if not rollback:  # such a backend holds each sequence whole
         page_tokens = CONTEXT
         budget = max(budget, 32)  # and starts again after every banned string, which would take many steps
-    pages = CONTEXT // page_tokens + spare
+    cache = {"page_tokens": page_tokens, "states": 0, "state_bytes": 5} | KINDS[kinds]
+    least = cache_layout(**cache)
+    spare_pages = 300 if is_short_of_bytes else spare  # either the ids of each kind run out, or the bytes of all
+    cache["pages"] = CONTEXT // page_tokens + spare_pages
+    cache["window_pages"] = least.window_pages_for(CONTEXT) + spare_pages
+    cache["states"] *= 1 + spare_pages
     with rig(
-        page_tokens=page_tokens,
-        pages=pages,
+        **cache,
+        cache_budget=least.bytes_for(CONTEXT) + spare if is_short_of_bytes else None,
         idle=idle,
         running=running,
         budget=budget,
@@ -97,7 +117,9 @@ def test_any_load_gives_the_outputs_of_running_alone(
         assert outcome(made.submit(*requests[0])) == expected[0]  # now from the cache
         eventually(lambda: made.engine.is_idle)
     assert made.engine.failure is None
-    assert made.scheduler.cache.num_available == pages and not made.scheduler.running and not made.scheduler.waiting
+    assert not made.scheduler.running and not made.scheduler.waiting
+    made.scheduler.cache.store.evict_all()
+    assert not any(pool.num_used or pool.num_taken for pool in made.scheduler.cache.pools.values())
 
 
 def test_a_full_cache_preempts_and_drafts_are_used():

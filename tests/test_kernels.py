@@ -6,13 +6,28 @@ import pytest
 from support.gguf_files import random_blocks
 from tokenloom import _kernels
 from tokenloom._kernels import Cpu, Format, ThreadPool
+from tokenloom.backends.protocol import Span, StateSpan
 
 every_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
 FORMATS = {Format.F32: 1e-6, Format.Q8_0: 0.015, Format.Q4_0: 0.1}  # the relative error to expect
 
 
+def pack(cpu, data, stored, shape, kind):
+    matrix = cpu.allocate(*shape, kind)
+    cpu.pack_rows(matrix, 0, data.view(np.uint8).ravel(), stored)
+    return matrix
+
+
+def program_of(cpu, table, width):
+    """It only looks its tokens up. Returns it with its cache and the buffer."""
+    cache = _kernels.Cache()
+    program = _kernels.Program(cpu, cache)
+    program.embed(stream := program.buffer(width), table)
+    return program, cache, stream
+
+
 def product(cpu, weights, rows, kind, **settings):
-    matrix = cpu.pack(weights.view(np.uint8).ravel(), Format.F32, *weights.shape, kind)
+    matrix = pack(cpu, weights, Format.F32, weights.shape, kind)
     padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32)))
     out = np.zeros((len(rows), len(weights) + -len(weights) % 32), np.float32)
     cpu.multiply(matrix, padded, out, **settings)
@@ -82,17 +97,20 @@ def test_passes_over_logits(name, size):
 
 
 @every_set
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"])
 def test_stored_formats_keep_their_values(name, kind):
-    data, weights = random_blocks(kind, 40, 512)
-    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(9, 512), np.ones((1, 512), np.float32)])
-    matrix, out = cpu.pack(data.ravel(), Format[kind], 40, 512, Format[kind]), np.zeros((10, 64), np.float32)
+    width = 480 if kind == "MXFP4" else 512  # whose blocks go in pairs, so the last is alone
+    data, weights = random_blocks(kind, 40, width)
+    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(9, width), np.ones((1, width), np.float32)])
+    matrix, out = cpu.allocate(40, width, Format[kind]), np.zeros((10, 64), np.float32)
+    for first in (32, 0):
+        cpu.pack_rows(matrix, first, data[first : first + 32].ravel(), Format[kind])
     cpu.multiply(matrix, rows, out, high_precision=True)
     assert error(out[:, :40], rows @ weights.T) < 2e-4
-    program = _kernels.Program(cpu, _kernels.KVCache(1, 1, 32, 2))
-    program.embed(stream := program.buffer(512), matrix)
+    program, cache, stream = program_of(cpu, matrix, width)
     program.keep_wanted([stream])
-    assert np.array_equal(program.run([(list(range(40)), 0, [0, 1], 40, 0)], stream), weights)
+    cache.reserve(_kernels.PageKind.FULL, 2)
+    assert np.array_equal(program.run([Span(list(range(40)), 0, [0, 1], 40)], stream), weights)
 
 
 def test_a_draw_follows_the_weights_and_never_picks_zero():
@@ -101,12 +119,36 @@ def test_a_draw_follows_the_weights_and_never_picks_zero():
     assert [_kernels.draw(weights, f) for f in (0, 0.24, 0.26, 0.74, 0.76, 1 - 1e-16)] == [3, 3, 500, 500, 998, 998]
 
 
-def test_indices_are_checked_before_any_memory_is_touched():
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tokens": [10]},
+        {"start": -1},
+        {"start": 64, "state": StateSpan(0, 64, 65)},
+        {"wanted": 2},
+        {"pages": [0, 2]},
+        {"window_pages": [-1, 1]},
+        {"window_pages": [0]},
+        {"state": None},
+        {"state": StateSpan(2, 40, 41)},
+        {"state": StateSpan(0, 41, 41)},
+        {"state": StateSpan(0, 20, 41)},
+        {"state": StateSpan(0, 40, 42)},
+        {"tokens": [1] * 20, "state": StateSpan(0, 40, 41)},
+        {"state": StateSpan(0, 40, 41, [(41, 2)])},
+        {"state": StateSpan(0, 40, 41, [(42, 1)])},
+    ],
+    ids=str,
+)
+def test_indices_are_checked_before_any_memory_is_touched(change):
     cpu = Cpu(ThreadPool(1), "portable")
-    program = _kernels.Program(cpu, _kernels.KVCache(1, 1, 32, 2))
-    stream = program.buffer(32)
-    program.embed(stream, cpu.pack(normal(10, 32).view(np.uint8).ravel(), Format.F32, 10, 32, Format.F32))
+    program, cache, stream = program_of(cpu, pack(cpu, normal(10, 32), Format.F32, (10, 32), Format.F32), 32)
+    program.store_kv(cache.add_kv_layer(_kernels.KVLayer(1, 32, 32, False, 12)), stream, stream)
+    program.convolve(program.buffer(32), stream, [1.0] * 64, [], False)
     program.keep_wanted([stream])
-    for span in (([10], 0, [0], 1), ([1], 32, [0], 1), ([1], 0, [2], 1), ([1], 0, [0], 2), ([1], -1, [0], 1)):
-        with pytest.raises(ValueError):
-            program.run([(*span, 0)], stream)
+    for kind in _kernels.PageKind:
+        cache.reserve(kind, 2)
+    good = Span([1], 40, [0, 1], 1, 0, [0, 1], StateSpan(0, 40, 41, [(41, 1)]))
+    assert program.run([good], stream).shape == (1, 32)
+    with pytest.raises(ValueError):
+        program.run([good._replace(**change)], stream)

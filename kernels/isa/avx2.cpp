@@ -139,6 +139,10 @@ TL_INLINE __m256i bits_of(__m256i x, int shift, char mask) {
 TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
   return {bits_of(x.low, shift, mask), bits_of(x.high, shift, mask)};
 }
+TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  const __m256i tables = _mm256_broadcastsi128_si256(load_128(table));
+  return {_mm256_shuffle_epi8(tables, indices.low), _mm256_shuffle_epi8(tables, indices.high)};
+}
 
 // `vpmaddubsw` sums pairs of products in 16 bits. With 8-bit codes each pair is widened at once; with
 // narrower ones all that share a scale are summed first. Above 4 bits, the inputs are scaled so that nothing

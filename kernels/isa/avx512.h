@@ -78,6 +78,10 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
   if (shift != 0) x.all = shift > 0 ? _mm512_srli_epi16(x.all, shift) : _mm512_slli_epi16(x.all, -shift);
   return {_mm512_and_si512(x.all, _mm512_set1_epi8(mask))};
 }
+TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+  return {_mm512_shuffle_epi8(tables, indices.all)};
+}
 
 // What both kinds of dot product have in common.
 struct ByteDot {

@@ -130,6 +130,9 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
     return vandq_u8(shift == 0 ? x.at[i] : vshlq_u8(x.at[i], left), vdupq_n_u8(static_cast<uint8_t>(mask)));
   });
 }
+TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  return each_part([&](int i) { return vqtbl1q_u8(vld1q_u8(table), indices.at[i]); });
+}
 
 // `sdot` wants both sides signed. Narrow codes are as they stand; flipping a byte's top bit takes the 128
 // off.

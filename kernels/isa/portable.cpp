@@ -153,6 +153,10 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
   for (uint8_t& byte : x.at) byte = static_cast<uint8_t>((shift > 0 ? byte >> shift : byte << -shift) & mask);
   return x;
 }
+TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  for (uint8_t& byte : indices.at) byte = table[byte];
+  return indices;
+}
 
 // The exact sum of a block's products, for kLanes outputs, four inputs at a time. `offset` has to be added
 // once, by `start` or by `finish`, unless the weights are made signed instead.

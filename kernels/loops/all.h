@@ -13,14 +13,16 @@
 #include "logits.h"
 #include "matmul.h"
 #include "pack.h"
+#include "recurrent.h"
 #include "rows.h"
 
 namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name, pack,     unpack_row, prepared_bytes, prepare, multiply, rms_norm,   glu,
-          rope, store_kv, attend,     merge,          highest, exp_sum,  next_above, apply_mask};
+  return {name,     pack,       unpack_row, prepared_bytes, prepare, multiply,   rms_norm,
+          activate, add_scaled, scale,      soft_cap,       rope,    store_kv,   attend,
+          merge,    convolve,   scan,       highest,        exp_sum, next_above, apply_mask};
 }
 
 }  // namespace

@@ -7,15 +7,19 @@ namespace {
 constexpr int kPageVecs = kPageTokens / kLanes;
 
 // Values are kept finite: a position that a query cannot see has weight 0, and 0 times infinity is NaN.
-void store_kv(const float* key, const float* value, int head_size, int slot, uint16_t* page) {
+void store_halves(const float* values, int count, uint16_t* out) {
   constexpr float kLargestHalf = 65504.0f;
-  uint16_t* values = page + head_size * kPageTokens + slot * padded(head_size);
+  for (int d = 0; d < count; d += kLanes)
+    store_f16(clamp(load_within(values, d, count, 0.0f), -kLargestHalf, kLargestHalf), out + d);
+}
+
+void store_kv(const HeadLayout& layout, const float* key, const float* value, int slot, uint16_t* page) {
+  uint16_t* row = page + layout.values_at + slot * layout.value_stride;
+  if (layout.values_at == 0) return store_halves(key, layout.key_size, row);
+  store_halves(value, layout.value_size, row);
   uint16_t keys[kMaxHeadSize];
-  for (int d = 0; d < head_size; d += kLanes) {
-    store_f16(clamp(load(key + d), -kLargestHalf, kLargestHalf), keys + d);
-    store_f16(clamp(load(value + d), -kLargestHalf, kLargestHalf), values + d);
-  }
-  for (int d = 0; d < head_size; ++d) page[d * kPageTokens + slot] = keys[d];
+  store_halves(key, layout.key_size, keys);
+  for (int d = 0; d < layout.key_size; ++d) page[d * kPageTokens + slot] = keys[d];
 }
 
 using Scores = float[kSegmentTokens];
@@ -29,10 +33,10 @@ void score(const Segment& segment, const Query* queries, int first, Scores* scor
     keys[v] = segment.pages[(first + v) / kPageVecs] + (first + v) % kPageVecs * kLanes;
   }
   Tile<Rows, Vecs> tile;
-  for (int d = 0; d < segment.head_size; ++d) {
+  for (int d = 0; d < segment.layout.key_size; ++d) {
     if constexpr (Cold) {
       TL_UNROLL for (int v = 0; v < Vecs; v += kPageVecs)
-          fetch(keys[v] + (segment.head_size + d) * kPageTokens);
+          fetch(keys[v] + (segment.layout.key_size + d) * kPageTokens);
     }
     tile.add([&](int r) { return queries[r].vector[d]; },
              [&](int v) { return load_f16(keys[v] + d * kPageTokens); });
@@ -41,8 +45,24 @@ void score(const Segment& segment, const Query* queries, int first, Scores* scor
   tile.each([&](int r, int v, Vec sum) { store(sum * scale, scores[r] + (first + v) * kLanes); });
 }
 
+// A latent head's keys lie position by position, so that they can serve as values. Each score is then a sum
+// across lanes.
+template <int Rows>
+void score_latent(const Segment& segment, const Query* queries, int begin, int end, Scores* scores) {
+  const int stride = segment.layout.value_stride;
+  for (int position = begin; position < end; position += kFloatVecs) {
+    const uint16_t* keys = segment.pages[position / kPageTokens] + position % kPageTokens * stride;
+    Tile<Rows, kFloatVecs> tile;
+    for (int d = 0; d < stride; d += kLanes) {
+      tile.add_vectors([&](int r) { return load(queries[r].vector + d); },
+                       [&](int v) { return load_f16(keys + v * stride + d); });
+    }
+    tile.each([&](int r, int v, Vec sum) { scores[r][position + v] = sum_of(sum) * segment.scale; });
+  }
+}
+
 // Replaces scores in [begin, end), whole vectors, with weights; those that the query cannot see become 0.
-void softmax(const Query& query, int begin, int end, int padded_head_size, float* scores) {
+void softmax(const Query& query, int begin, int end, int padded_value_size, float* scores) {
   for (int i = begin; i < query.begin; ++i) scores[i] = kMinusInfinity;
   for (int i = query.end; i < end; ++i) scores[i] = kMinusInfinity;
   Vec highs = splat(kMinusInfinity), total = splat(0.0f);
@@ -53,17 +73,17 @@ void softmax(const Query& query, int begin, int end, int padded_head_size, float
     store(weights, scores + i);
     total = total + weights;
   }
-  query.partial[padded_head_size] = high;
-  query.partial[padded_head_size + 1] = sum_of(total);
+  query.partial[padded_value_size] = high;
+  query.partial[padded_value_size + 1] = sum_of(total);
 }
 
 template <int Rows, int Vecs, bool Cold>
 void weighted_values(const Segment& segment, const Query* queries, int begin, int end, int first,
                      const Scores* weights) {
-  const int width = segment.padded_head_size;
+  const int width = segment.layout.value_stride;
   Tile<Rows, Vecs> tile;
   for (int position = begin; position < end;) {
-    const uint16_t* values = segment.pages[position / kPageTokens] + segment.head_size * kPageTokens +
+    const uint16_t* values = segment.pages[position / kPageTokens] + segment.layout.values_at +
                              position % kPageTokens * width + first * kLanes;
     const int stop = lesser(end, (position / kPageTokens + 1) * kPageTokens);
     for (; position < stop; ++position, values += width) {
@@ -85,15 +105,18 @@ void attend_tile(const Segment& segment, const Query* queries) {
   for (int r = 0; r < Rows; ++r) begin = lesser(begin, queries[r].begin), end = greater(end, queries[r].end);
   const int first_vec = begin / kLanes, end_vec = padded(end) / kLanes;
   alignas(kLine) Scores scores[Rows];
-  for (int v = first_vec; v < end_vec; v += kVecs) {
-    with_count<kVecs>(end_vec - v, [&](auto vecs) {
-      score<Rows, decltype(vecs)::value, Cold>(segment, queries, v, scores);
-    });
+  if (segment.layout.values_at == 0) {
+    score_latent<Rows>(segment, queries, first_vec * kLanes, end_vec * kLanes, scores);
+  } else {
+    for (int v = first_vec; v < end_vec; v += kVecs) {
+      with_count<kVecs>(end_vec - v, [&](auto vecs) {
+        score<Rows, decltype(vecs)::value, Cold>(segment, queries, v, scores);
+      });
+    }
   }
-  for (int r = 0; r < Rows; ++r) {
-    softmax(queries[r], first_vec * kLanes, end_vec * kLanes, segment.padded_head_size, scores[r]);
-  }
-  const int head_vecs = segment.padded_head_size / kLanes;
+  const int head_vecs = padded(segment.layout.value_size) / kLanes;
+  for (int r = 0; r < Rows; ++r)
+    softmax(queries[r], first_vec * kLanes, end_vec * kLanes, head_vecs * kLanes, scores[r]);
   for (int v = 0; v < head_vecs; v += kVecs) {
     with_count<kVecs>(head_vecs - v, [&](auto vecs) {
       weighted_values<Rows, decltype(vecs)::value, Cold>(segment, queries, begin, end, v, scores);
@@ -110,14 +133,15 @@ void attend(const Segment& segment, const Query* queries, int count) {
   }
 }
 
-// Joins one head's partial results, in the order of their positions.
-void merge(const float* partials, int count, size_t stride, int head_size, float* out) {
-  const int width = padded(head_size);
-  float high = kMinusInfinity;
+// Joins one head's partial results, in the order of their positions. The sink is one more score, with no
+// value.
+void merge(const float* partials, int count, size_t stride, int value_size, float sink, float* out) {
+  const int width = padded(value_size);
+  float high = sink;
   for (int s = 0; s < count; ++s)
     high = high < partials[s * stride + width] ? partials[s * stride + width] : high;
   alignas(kLine) float sums[kMaxHeadSize];
-  Vec total = splat(0.0f);
+  Vec total = exp(splat(sink - high));
   for (int s = 0; s < count; ++s, partials += stride) {
     const Vec weight = exp(splat(partials[width] - high));
     total = fma(weight, splat(partials[width + 1]), total);
@@ -127,7 +151,7 @@ void merge(const float* partials, int count, size_t stride, int head_size, float
   }
   const Vec inverse = splat(1.0f) / total;
   for (int d = 0; d < width; d += kLanes) store(load(sums + d) * inverse, sums + d);
-  memcpy(out, sums, head_size * sizeof(float));
+  memcpy(out, sums, value_size * sizeof(float));
 }
 
 }  // namespace

@@ -36,6 +36,30 @@ TL_INLINE Vec load_as(Format format, const uint8_t* data, size_t index) {
   return format == Format::kF16 ? load_as<Format::kF16>(data, index) : load_as<Format::kBF16>(data, index);
 }
 
+// The vector at `index`, with `filler` in any lanes from `count` on.
+TL_INLINE Vec load_within(const float* values, int index, int count, float filler) {
+  if (index + kLanes <= count) return load(values + index);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = index + i < count ? values[index + i] : filler;
+  return load(lanes);
+}
+
+TL_INLINE void store_within(Vec vector, float* values, int index, int count) {
+  if (index + kLanes <= count) return store(vector, values + index);
+  float lanes[kLanes];
+  store(vector, lanes);
+  for (int i = 0; index + i < count; ++i) values[index + i] = lanes[i];
+}
+
+TL_INLINE float sum_of_squares(const float* values, int count) {
+  Vec squares = splat(0.0f);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec x = load_within(values, i, count, 0.0f);
+    squares = fma(x, x, squares);
+  }
+  return sum_of(squares);
+}
+
 TL_INLINE Vec clamp(Vec x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
 
 // Within 2 units in the last place. Exactly 0 below -87, so a masked value weighs nothing.
@@ -53,6 +77,8 @@ TL_INLINE Vec exp(Vec x) {
   return if_less(x, splat(-87.0f), splat(0.0f), times_power_of_two(sum, n));
 }
 
+TL_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (splat(1.0f) + exp(splat(0.0f) - of)); }
+
 template <int Rows, int Vecs>
 struct Tile {
   Vec sums[Rows][Vecs];
@@ -66,10 +92,16 @@ struct Tile {
   // Adds the outer product of `scalar(row)` and `vector(column)`.
   template <class Scalar, class Vector>
   TL_INLINE void add(const Scalar& scalar, const Vector& vector) {
+    add_vectors([&](int r) { return splat(scalar(r)); }, vector);
+  }
+
+  // The same in each lane, for a vector from each row.
+  template <class RowVector, class Vector>
+  TL_INLINE void add_vectors(const RowVector& row_vector, const Vector& vector) {
     Vec columns[Vecs];
     TL_UNROLL for (int v = 0; v < Vecs; ++v) columns[v] = vector(v);
     TL_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(scalar(r));
+      const Vec factor = row_vector(r);
       TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = fma(factor, columns[v], sums[r][v]);
     }
   }
@@ -83,10 +115,13 @@ struct Tile {
 };
 
 // The codes of one group of four inputs, a byte each.
-template <int Bits>
-TL_INLINE Bytes codes_of(const uint8_t* half, int group) {
+template <class L>
+TL_INLINE Bytes codes_of(const uint8_t* block, int which_half, int group) {
+  constexpr int Bits = L::kBits;
+  const uint8_t* half = block + L::kScaleBytes + which_half * L::kHalfBytes;
   if constexpr (Bits == 8) return load_bytes(half + group * kLine);
   const Bytes low = bits_of(load_bytes(half + group / 2 * kLine), group % 2 * 4, 15);
+  if constexpr (L::kIsMxfp4) return look_up(kMxfp4Codes, low);
   if constexpr (Bits == 4) return low;
   const int bit = group * (Bits - 4);
   return low | bits_of(load_bytes(half + (4 + bit / 8) * kLine), bit % 8 - 4, Bits == 5 ? 0x10 : 0x30);
@@ -95,6 +130,10 @@ TL_INLINE Bytes codes_of(const uint8_t* half, int group) {
 // For one half of a block: its scale (0); and its minimum, or the scale of its second part (1).
 template <class L>
 TL_INLINE Vec scale_of(const uint8_t* factors, const uint8_t* block, int half, int which) {
+  if constexpr (L::kIsMxfp4) {
+    const int at = (block == factors + kLine ? 0 : kPanel) + half * kLanes;
+    return times_power_of_two(splat(1.0f), max(load_u8(factors + at) - splat(128.0f), splat(-126.0f)));
+  }
   if constexpr (L::kFactorBytes == 0) return load_as<Format::kF16>(block, half * kLanes);
   const int at = which * kPanel + half * kLanes;
   const Vec steps = load_u8(block + at);

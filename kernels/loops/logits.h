@@ -4,26 +4,11 @@
 namespace tokenloom {
 namespace {
 
-// The vector at `index`, with minus infinity in any lanes from `count` on.
-TL_INLINE Vec load_within(const float* values, int index, int count) {
-  if (index + kLanes <= count) return load(values + index);
-  float lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = index + i < count ? values[index + i] : kMinusInfinity;
-  return load(lanes);
-}
-
-TL_INLINE void store_within(Vec vector, float* values, int index, int count) {
-  if (index + kLanes <= count) return store(vector, values + index);
-  float lanes[kLanes];
-  store(vector, lanes);
-  for (int i = 0; index + i < count; ++i) values[index + i] = lanes[i];
-}
-
 float highest(const float* values, int count) {
   Vec even = splat(kMinusInfinity), odd = even;
   for (int i = 0; i < count; i += 2 * kLanes) {
-    even = max(load_within(values, i, count), even);
-    odd = max(load_within(values, i + kLanes, count), odd);
+    even = max(load_within(values, i, count, kMinusInfinity), even);
+    odd = max(load_within(values, i + kLanes, count, kMinusInfinity), odd);
   }
   return max_of(max(even, odd));
 }
@@ -34,7 +19,7 @@ double exp_sum(const float* values, int count, float shift, float* out) {
   for (int start = 0; start < count; start += kRun) {
     Vec sum = splat(0.0f);
     for (int i = start; i < lesser(start + kRun, count); i += kLanes) {
-      const Vec terms = exp(load_within(values, i, count) - splat(shift));
+      const Vec terms = exp(load_within(values, i, count, kMinusInfinity) - splat(shift));
       if (out != nullptr) store_within(terms, out, i, count);
       sum = sum + terms;
     }
@@ -54,7 +39,8 @@ void apply_mask(float* values, int count, const uint32_t* mask) {
   for (int i = 0; i < count; i += kLanes) {
     const auto bits = static_cast<uint16_t>(mask[i / 32] >> (i % 32));
     if (bits == 0xffff) continue;
-    store_within(if_bit(bits, load_within(values, i, count), splat(kMinusInfinity)), values, i, count);
+    store_within(if_bit(bits, load_within(values, i, count, kMinusInfinity), splat(kMinusInfinity)), values,
+                 i, count);
   }
 }
 

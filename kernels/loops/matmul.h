@@ -9,25 +9,25 @@ struct InputBlock {
   float scale;
   float negated_sum;           // of the inputs, for the weights' minimum
   int32_t offsets[L::kParts];  // cancel the constant that made the weights unsigned
-  typename Dot<L::kBits>::Input values[kBlock];
+  typename Dot<L::kCodeBits>::Input values[kBlock];
 };
 
 // 8-bit inputs are made more precise by a second block that holds what the first one's rounding lost.
 template <class L>
 TL_INLINE int planes(bool high_precision) {
-  return high_precision && sizeof(typename Dot<L::kBits>::Input) == 1 ? 2 : 1;
+  return high_precision && sizeof(typename Dot<L::kCodeBits>::Input) == 1 ? 2 : 1;
 }
 
 // What the range of the inputs has to cover. Weights are at most 255, so two products fit in 16 bits if their
 // inputs, and the sum of their inputs, are at most 128 in size. That costs about a third of a bit.
 template <class L>
 TL_INLINE Vec reach(Vec x) {
-  return Dot<L::kBits>::kPairsSaturate ? max(abs(x), abs(x + swap_pairs(x))) : abs(x);
+  return Dot<L::kCodeBits>::kPairsSaturate ? max(abs(x), abs(x + swap_pairs(x))) : abs(x);
 }
 
 template <class L>
 void quantize_row(const float* row, int blocks, bool high_precision, uint8_t* out) {
-  constexpr float kRange = sizeof(typename Dot<L::kBits>::Input) == 1 ? 127.0f : 32767.0f;
+  constexpr float kRange = sizeof(typename Dot<L::kCodeBits>::Input) == 1 ? 127.0f : 32767.0f;
   auto* block = reinterpret_cast<InputBlock<L>*>(out);
   for (int b = 0; b < blocks; ++b) {
     Vec low = load(row + b * kBlock), high = load(row + b * kBlock + kLanes);
@@ -93,7 +93,7 @@ TL_INLINE void write_out(const Tile<Rows, Vecs>& tile, const Product& product, i
 
 template <class L>
 struct QuantizedTiles {
-  using D = Dot<L::kBits>;
+  using D = Dot<L::kCodeBits>;
   static constexpr int kRows = D::kRows;
   static constexpr int kWholePanelRows = D::kWholePanelRows;
 
@@ -108,9 +108,7 @@ struct QuantizedTiles {
     TL_UNROLL for (int step = 0; step < kGroups; ++step) {
       const int group = part * kGroups + step;
       typename D::Weights four[Vecs];
-      TL_UNROLL for (int v = 0; v < Vecs; ++v) {
-        four[v] = D::weights(codes_of<L::kBits>(block + kLine + (half + v) * L::kHalfBytes, group));
-      }
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) { four[v] = D::weights(codes_of<L>(block, half + v, group)); }
       TL_UNROLL for (int r = 0; r < Rows; ++r) {
         TL_UNROLL for (int v = 0; v < Vecs; ++v) D::add(sums[r][v], four[v], input(r)->values + 4 * group);
       }
@@ -134,7 +132,7 @@ struct QuantizedTiles {
     const auto input = [&](int r) { return reinterpret_cast<const InputBlock<L>*>(inputs + r * stride); };
     Tile<Rows, Vecs> tile;
     for (int b = 0; b < blocks; ++b, weights += L::kBlockBytes) {
-      if (L::kFactorBytes > 0 && b % kRunBlocks == 0) factors = weights, weights += L::kFactorBytes;
+      if (L::kFactorBytes > 0 && b % L::kRunBlocks == 0) factors = weights, weights += L::kFactorBytes;
       ahead.advance();
       for (int plane = 0; plane < depth; ++plane, inputs += sizeof(InputBlock<L>)) {
         TL_UNROLL for (int part = 0; part < L::kParts; ++part)

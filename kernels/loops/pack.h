@@ -125,11 +125,11 @@ void unpack_quantized(const uint8_t* block, int blocks, int output, float* out) 
   const int half = output / kLanes, lane = output % kLanes;
   const uint8_t* factors = block;
   for (int b = 0; b < blocks; ++b, block += L::kBlockBytes) {
-    if (L::kFactorBytes > 0 && b % kRunBlocks == 0) factors = block, block += L::kFactorBytes;
+    if (L::kFactorBytes > 0 && b % L::kRunBlocks == 0) factors = block, block += L::kFactorBytes;
     float scales[2][kLanes];
     for (int which = 0; which < 2; ++which) store(scale_of<L>(factors, block, half, which), scales[which]);
     TL_UNROLL for (int group = 0; group < kBlock / 4; ++group) {
-      const Bytes line = codes_of<L::kBits>(block + kLine + half * L::kHalfBytes, group);
+      const Bytes line = codes_of<L>(block, half, group);
       uint8_t codes[kLine];
       memcpy(codes, &line, kLine);
       for (int k = 0; k < 4; ++k) {

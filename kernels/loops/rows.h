@@ -4,20 +4,63 @@
 namespace tokenloom {
 namespace {
 
-void rms_norm(const float* in, const float* weight, int width, float epsilon, float* out) {
-  Vec squares = splat(0.0f);
-  for (int i = 0; i < width; i += kLanes) squares = fma(load(in + i), load(in + i), squares);
-  const Vec scale = splat(1.0f / sqrtf(sum_of(squares) / static_cast<float>(width) + epsilon));
-  for (int i = 0; i < width; i += kLanes) store(load(in + i) * scale * load(weight + i), out + i);
+// Stores `body(at)` for each vector of a row, where `at(values)` loads that vector of any row.
+template <class Body>
+TL_INLINE void each_vector(int width, float* out, const Body& body) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes)
+    store(body([&](const float* values) { return load(values + i); }), out + i);
+  if (i < width)
+    store_within(body([&](const float* values) { return load_within(values, i, width, 0.0f); }), out, i,
+                 width);
 }
 
-// Both are x times a sigmoid: of x, or of a cubic in x.
-void glu(const float* gate, const float* up, int width, bool gelu, float* out) {
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec x = load(gate + i);
-    const Vec inner = gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)) : x;
-    store(x / (splat(1.0f) + exp(splat(0.0f) - inner)) * load(up + i), out + i);
+void rms_norm(const float* in, const float* weight, int width, float epsilon, float* out) {
+  const Vec factor = splat(1.0f / sqrtf(sum_of_squares(in, width) / static_cast<float>(width) + epsilon));
+  each_vector(width, out, [&](const auto& at) { return at(in) * factor * at(weight); });
+}
+
+void activate(const Activation& activation, const float* in, const float* up, int width, float* out) {
+  const auto apply = [&](const auto& function) {
+    each_vector(width, out, [&](const auto& at) {
+      const Vec activated = function(at(in));
+      return up == nullptr ? activated : activated * at(up);
+    });
+  };
+  switch (activation.kind) {
+    case ActivationKind::kIdentity:
+      return apply([](Vec x) { return x; });
+    case ActivationKind::kSilu:
+      return apply([](Vec x) { return times_sigmoid(x, x); });
+    case ActivationKind::kGelu:  // in its tanh form, which is x times the sigmoid of a cubic
+      return apply(
+          [](Vec x) { return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f))); });
+    case ActivationKind::kSigmoid:
+      return apply([](Vec x) { return times_sigmoid(splat(1.0f), x); });
+    case ActivationKind::kReluSquared:
+      return apply([](Vec x) { return max(x, splat(0.0f)) * x; });
+    case ActivationKind::kClampedSwiglu:
+      return each_vector(width, out, [&, limit = activation.limit, alpha = activation.alpha](const auto& at) {
+        const Vec gate = min(at(in), splat(limit));
+        const Vec activated = times_sigmoid(gate, gate * splat(alpha));
+        return up == nullptr ? activated : activated * (clamp(at(up), -limit, limit) + splat(1.0f));
+      });
   }
+}
+
+void add_scaled(const float* in, float factor, int width, float* target) {
+  each_vector(width, target, [&](const auto& at) { return fma(at(in), splat(factor), at(target)); });
+}
+
+void scale(float factor, int width, float* target) {
+  each_vector(width, target, [&](const auto& at) { return at(target) * splat(factor); });
+}
+
+// tanh(x) is 2 sigmoid(2x) - 1.
+void soft_cap(float cap, int width, float* target) {
+  each_vector(width, target, [&](const auto& at) {
+    return times_sigmoid(splat(2 * cap), at(target) * splat(2 / cap)) - splat(cap);
+  });
 }
 
 // Turns each head's dimension i together with dimension i + pairs.

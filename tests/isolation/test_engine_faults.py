@@ -41,7 +41,7 @@ def test_a_hang_up_stops_the_work_within_a_step():
         gate.set()
         eventually(lambda: made.engine.is_idle)
         assert (len(made.backend.steps), request.status) == (6, RequestStatus.ABORTED)
-        assert made.scheduler.cache.num_used == 0
+        assert not any(pool.num_used for pool in made.scheduler.cache.pools.values())
 
 
 def test_choices_share_their_prompt():
@@ -86,7 +86,7 @@ def banned_run(count, **fields):
     with rig(context=2000, page_tokens=32) as made:
         # The fake's own logits cost as much as the sequence is long.
         made.backend.forward = lambda spans: FakeOutput([[0] * len(PIECES)] * sum(span.wanted for span in spans))
-        made.backend.copy_page = lambda source, target: None
+        made.backend.copy_page = lambda source, target, kind: None
         options = Options(max_tokens=count, seed=1, **fields)
         return outcome(made.submit(ONE, options))[0]
 

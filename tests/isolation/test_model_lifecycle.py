@@ -208,7 +208,7 @@ def test_a_discarded_page_leaves_memory(tmp_path, kind):
     before = resident_megabytes()
     for page in range(100):
         backend.discard_page(page)
-    assert before - resident_megabytes() > 90 * backend.traits.page_bytes >> 20
+    assert before - resident_megabytes() > 90 * backend.traits.cache.full.page_bytes >> 20
 
 
 def test_discarding_its_neighbours_leaves_a_page_as_it_was(tmp_path):

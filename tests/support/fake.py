@@ -8,8 +8,8 @@ import tokenizers
 
 from tokenloom.backends.ledger import MemoryLedger
 from tokenloom.backends.protocol import StepOutput, Traits
+from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
 from tokenloom.engine.loop import Engine
-from tokenloom.engine.page_pool import PagePool
 from tokenloom.engine.prefix_cache import PrefixCache
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.events import Finish, Prompt
@@ -43,37 +43,25 @@ class FakeOutput(StepOutput):
 
 
 class FakeBackend:
-    """A page takes one byte of the ledger's memory."""
+    """Its logits depend on the full pages, on what the window sees, and on a state that is a hash of every row."""
 
-    def __init__(self, page_tokens, pages, context, rollback):
-        self.traits = Traits(
-            "fake",
-            "fake",
-            len(PIECES),
-            context,
-            page_tokens,
-            pages,
-            invariant=True,
-            page_bytes=1,
-            supports_rollback=rollback,
-        )
-        self.cache = {}  # the pages that take memory
+    def __init__(self, layout, context, rollback):
+        self.traits = Traits("fake", "fake", len(PIECES), context, layout, invariant=True, supports_rollback=rollback)
+        self.cache = {}  # the pages that take memory, by kind and id
         self.steps = []  # the rows in each
         self.logit_rows = []  # those of them whose logits were wanted
         self.before_step = lambda spans: None
         self.closed = False
 
-    def page(self, page):
-        assert 0 <= page < self.traits.pages
-        if page not in self.cache:
-            self.cache[page] = [-1] * self.traits.page_tokens
-        return self.cache[page]
+    def page(self, page, kind=PageKind.FULL):
+        assert 0 <= page < self.traits.cache.pools[kind].count
+        return self.cache.setdefault((kind, page), [-1] * self.traits.cache.page_tokens)
 
-    def copy_page(self, source, target):
-        self.cache[target] = list(self.cache[source])
+    def copy_page(self, source, target, kind=PageKind.FULL):
+        self.page(target, kind)[:] = self.cache[kind, source]
 
-    def discard_page(self, page):
-        self.cache.pop(page, None)
+    def discard_page(self, page, kind=PageKind.FULL):
+        self.cache.pop((kind, page), None)
 
     def close(self):
         self.closed = True
@@ -82,20 +70,45 @@ class FakeBackend:
         self.before_step(spans)
         self.steps.append(sum(len(span.tokens) for span in spans))
         self.logit_rows.append(sum(span.wanted for span in spans))
-        size, rows = self.traits.page_tokens, []
+        layout, rows = self.traits.cache, []
         for span in spans:
             if not self.traits.supports_rollback:
                 self.begin_recurrent(span)
             for position, token in enumerate(span.tokens, span.start):
-                self.page(span.pages[position // size])[position % size] = position * len(PIECES) + token
+                index, slot = divmod(position, layout.page_tokens)
+                self.page(span.pages[index])[slot] = position * len(PIECES) + token
+                if layout.window:
+                    self.page(span.window_pages[index], PageKind.WINDOW)[slot] = position * len(PIECES) + token
         for span in spans:
             end = span.start + len(span.tokens)
             held = [entry for page in span.pages for entry in self.page(page)]
-            rows += [self.row(held[:stop]) for stop in range(end - span.wanted + 1, end + 1)]
+            states = self.advance_state(span) if layout.states.count else {}
+            for stop in range(end - span.wanted + 1, end + 1):
+                rows.append(self.row([states.get(stop, 0), *self.seen_by_window(span, stop), *held[:stop]]))
         return FakeOutput(rows)
 
+    def seen_by_window(self, span, stop):
+        layout = self.traits.cache
+        places = (divmod(position, layout.page_tokens) for position in range(max(stop - layout.window, 0), stop))
+        return [self.page(span.window_pages[index], PageKind.WINDOW)[slot] for index, slot in places]
+
+    def advance_state(self, span):
+        """The state before each position. A page is the state at the base, and then the log."""
+        page, base, next_base, saves = span.state
+        state, *log = self.page(page, PageKind.STATE)
+        tokens = log[: span.start - base] + span.tokens
+        states = {base: state if base else 0}
+        for position, token in enumerate(tokens, base):
+            states[position + 1] = hash((states[position], token))
+        for position, target in saves:
+            assert base <= position <= next_base
+            self.page(target, PageKind.STATE)[:] = [states[position]]
+        assert base <= span.start and len(tokens[next_base - base :]) <= self.traits.cache.max_rollback
+        self.page(page, PageKind.STATE)[:] = [states[next_base], *tokens[next_base - base :]]
+        return states
+
     def begin_recurrent(self, span):
-        """A recurrent state can be cleared, or go on from its end."""
+        """Without rollback, a sequence can be cleared, or go on from its end."""
         (page,) = span.pages
         if span.start == 0:
             self.discard_page(page)
@@ -107,6 +120,12 @@ class FakeBackend:
         row[0] -= 2
         row[held[-1] % len(PIECES) % 3 + 1] += 3  # a habit, so that drafts are often right
         return row
+
+
+def cache_layout(page_tokens=4, pages=1000, window=0, window_pages=1000, states=0, window_bytes=1, state_bytes=1):
+    windows = PoolSize(window_pages, window_bytes) if window else PoolSize()
+    state_pool = PoolSize(states, state_bytes) if states else PoolSize()
+    return CacheLayout(page_tokens, PoolSize(pages, 1), windows, state_pool, window, max_rollback=3)
 
 
 class FixedCostModel:
@@ -123,8 +142,6 @@ class FixedCostModel:
 class Rig:
     def __init__(
         self,
-        page_tokens=4,
-        pages=1000,
         idle=1000,
         running=8,
         budget=1000,
@@ -134,10 +151,15 @@ class Rig:
         rollback=True,
         ledger=None,
         watchdog=60,
+        cache_budget=None,
+        **cache,
     ):
-        self.backend = FakeBackend(page_tokens, pages, context, rollback)
-        self.scheduler = Scheduler(PrefixCache(PagePool(pages, page_tokens), idle, rollback), running)
+        layout = cache_layout(**cache)
+        self.backend = FakeBackend(layout, context, rollback)
+        self.scheduler = Scheduler(PrefixCache(layout, idle * layout.page_tokens, rollback), running)
         self.account = (ledger or MemoryLedger()).open("fake", 0)
+        if cache_budget is not None:
+            self.account.ledger.cache_budget = cache_budget
         self.engine = Engine(self.backend, self.scheduler, FixedCostModel(budget), self.account, queue, watchdog)
         settings = EngineSettings(model="fake", speculation=speculation, max_num_seqs=running)
         self.inputs = InputProcessor(small_tokenizer(), None, self.backend.traits, settings, {}, Options())

@@ -8,7 +8,7 @@ import numpy as np
 from tokenloom.models.folder import read_folder
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-F16_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+F16_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "MXFP4": ()}
 
 
 def random_blocks(kind, outputs, inputs):
@@ -17,6 +17,9 @@ def random_blocks(kind, outputs, inputs):
     size, length = gguf.GGML_QUANT_SIZES[code]
     data = rng.integers(0, 256, (outputs, inputs // size, length), np.uint8)
     data[0] = 127 if kind == "Q8_0" else 255
+    if kind == "MXFP4":
+        data[0] = 0x77
+        data[..., 0] = rng.integers(100, 125, data.shape[:2])  # most of which f16 could not hold
     for offset in F16_OFFSETS.get(kind, (0,)):
         data[..., offset : offset + 2] = rng.normal(0, 0.01, (*data.shape[:2], 1)).astype(np.float16).view(np.uint8)
     return data, gguf.dequantize(data.reshape(outputs, -1), code)
@@ -35,7 +38,7 @@ def add_tokenizer(writer, folder, size):
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
+    writer.add_chat_template(read_folder("model", folder).chat_templates["default"])
 
 
 def add_settings(writer, config):

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from tokenloom.backends.native import NativeBackend
-from tokenloom.backends.protocol import Capacity, Span
+from tokenloom.backends.protocol import Capacity, Span, StateSpan
 from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
 from tokenloom.chat.template import Template
@@ -40,7 +40,7 @@ def checkpoint(model):
 
 
 def native(model, quantization="none", **settings):
-    return NativeBackend(str(model), build_graph(checkpoint(model)), Capacity(2048), quantization, **settings)
+    return NativeBackend(build_graph(checkpoint(model)), Capacity(2048), quantization, **settings)
 
 
 def tokenizer_file_of(model):
@@ -77,27 +77,43 @@ def chat_template(name):
     return chat_templates()[name].read_text()
 
 
-def save_tiny(folder, kind="llama", dtype="float32", shard="1GB", **config):
-    """A model with random weights, biases and norms. Returns it in float32."""
+def save_tiny(folder, kind="llama", dtype="float32", shard="1GB", wrapper=None, **config):
+    """A model with random weights, biases and norms. Returns it in float32.
+
+    `wrapper` is the config of a vision model to put it in. A setting of `...` is left out.
+    """
     import torch
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **TINY | config))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    own = transformers.AutoConfig.for_model(kind, **{k: v for k, v in (TINY | config).items() if v is not ...})
+    if wrapper is None:
+        model = transformers.AutoModelForCausalLM.from_config(own)
+    else:
+        whole = transformers.AutoConfig.for_model(**wrapper, text_config=own)
+        model = transformers.AutoModelForImageTextToText.from_config(whole)
+    for name, values in model.state_dict().items():
+        if values.ndim == 1 or name.endswith("_bias"):
+            values += 0.2 * torch.randn_like(values)
+        if (
+            name.endswith("A_log") and values.ndim == 1
+        ):  # as made, most heads forget within a token or two, and so test little
+            values -= torch.linspace(7, 0, len(values))
+        if kind.startswith("gemma4") and name.endswith("k_norm.weight"):
+            values *= 0.15  # as in the real models, where this stands in for the scale of the scores
+        if name.endswith("conv1d.weight"):
+            values.normal_(0, 0.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(SMALL) / name, folder / name)
-    return reference(folder)
+    return reference(folder, "AutoModelForImageTextToText" if wrapper else "AutoModelForCausalLM")
 
 
-def reference(model):
+def reference(model, loader="AutoModelForCausalLM"):
     import torch
     import transformers
 
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    load = getattr(transformers, loader).from_pretrained
     return load(locate(str(model)), dtype=torch.float32, attn_implementation="eager").eval()
 
 
@@ -105,16 +121,17 @@ def reference_logits(model, tokens):
     import torch
 
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def logits_of(backend, tokens, chunk=10**6, first_page=0):
     """Every row's logits, from one sequence fed in chunks."""
-    pages = list(range(first_page, first_page - (-len(tokens) // backend.traits.page_tokens)))
+    pages = list(range(first_page, first_page - (-len(tokens) // backend.traits.cache.page_tokens)))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        rows.append(backend.forward([Span(part, start, pages, len(part))]).logits(0, len(part)).copy())
+        state = StateSpan(0, start, start + len(part))
+        rows.append(backend.forward([Span(part, start, pages, len(part), 0, pages, state)]).logits(0, len(part)).copy())
     return np.concatenate(rows)
 
 

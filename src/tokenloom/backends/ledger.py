@@ -79,7 +79,7 @@ class MemoryAccount:
     def finish_loading(self, traits: Traits) -> None:
         with self.ledger.lock:
             self.is_loading = False
-            self.least_cache_bytes = traits.page_bytes * min(traits.context, _ORDINARY_REQUEST) // traits.page_tokens
+            self.least_cache_bytes = traits.cache.bytes_for(min(traits.context, _ORDINARY_REQUEST))
             self.fixed_bytes += traits.reserved_bytes
             self.ledger.cache_budget -= traits.reserved_bytes
 

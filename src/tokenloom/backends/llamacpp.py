@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from tokenloom.backends import machine
 from tokenloom.backends.protocol import Capacity, Span, StepOutput, Traits
 from tokenloom.backends.runtime import current_runtime
+from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
 from tokenloom.errors import EngineError, SetupError
 from tokenloom.models.checkpoint import Checkpoint
 
@@ -117,8 +118,7 @@ class LlamaCppBackend:
             numerics=f"{description} {llama.__version__} {system} {threads} {gpu_layers} {list(tensor_split)}",
             vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)),
             context=context,
-            page_tokens=context,
-            pages=pages,
+            cache=CacheLayout(context, PoolSize(pages)),
             invariant=False,
             reserved_bytes=0 if self._on_gpu else token_bytes * context * pages,
             min_step_rows=128,
@@ -130,7 +130,7 @@ class LlamaCppBackend:
         outputs = 0
         for span in spans:
             sequence = span.pages[0]
-            in_range = 0 <= sequence < self.traits.pages
+            in_range = 0 <= sequence < self.traits.cache.full.count
             if not in_range or not llama.llama_memory_seq_rm(self._memory, sequence, span.start or -1, -1):
                 raise EngineError("a span does not fit libllama's cache")
             first_wanted = span.start + len(span.tokens) - span.wanted
@@ -147,12 +147,12 @@ class LlamaCppBackend:
                 self._decode(rows[first : first + self._most_rows], logits)
         return _CopiedLogits(logits)
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, kind: PageKind = PageKind.FULL) -> None:
         llama.llama_memory_seq_rm(self._memory, target, -1, -1)
         # Always whole: between separate caches, a partial copy aborts.
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def discard_page(self, page: int) -> None:
+    def discard_page(self, page: int, kind: PageKind = PageKind.FULL) -> None:
         """libllama keeps its whole cache until it is closed."""
 
     def close(self) -> None:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from tokenloom._kernels import Cpu, Format, Matrix
+from tokenloom._kernels import PANEL, Cpu, Format, Matrix
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.errors import SetupError
 from tokenloom.models import graph as ops
-from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
+from tokenloom.models.checkpoint import FLOATS, Tensor, computed
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,9 @@ _BITS = {
     "Q4_K": 4.625,
     "Q5_K": 5.625,
     "Q6_K": 6.625,
+    "MXFP4": 4.25,
 }
+_BYTES_READ_AT_ONCE = 128 << 20  # a table of embeddings can have several gigabytes
 
 
 def packed_bytes(graph: ops.Graph, quantization: str) -> int:
@@ -43,7 +45,9 @@ class Weights:
         if widened := sorted({tensor.dtype for tensor in self._formats if tensor.dtype not in _BITS}):
             log.warning("Weights in %s are widened to Q8_0, which takes more memory", ", ".join(widened))
         self.description = "weights as stored" if quantization == "none" else f"weights quantized to {quantization}"
-        if quantization != "none" and any(tensor.dtype not in FLOATS for tensor in self._formats):
+        if quantization != "none" and all(
+            tensor.dtype not in FLOATS for tensor, wanted in _matrices(graph, quantization) if wanted == quantization
+        ):
             log.info("--quantization has no effect on weights that are quantized already")
             self.description = "weights as stored"
         self._total_bytes = packed_bytes(graph, quantization)
@@ -51,18 +55,24 @@ class Weights:
 
     def matrix(self, tensor: Tensor) -> Matrix:
         if tensor not in self._packed:
-            try:
-                source = tensor if tensor.dtype in _BITS else in_memory(tensor.name, tensor.floats())
-            except NotImplementedError:
-                raise SetupError(f"weights in {tensor.dtype} need --backend llamacpp") from None
-            data = source.read()  # before our turn, so that a slow disk holds up no other model
             outputs, inputs = tensor.shape
-            kind = self._formats[tensor]
-            with current_runtime().turn(self._threads):
-                self._packed[tensor] = self._cpu.pack(data, Format[source.dtype], outputs, inputs, Format[kind])
-            self._done_bytes += _bytes_of(tensor, kind)
-            self._progress(self._done_bytes / self._total_bytes)
+            matrix = self._cpu.allocate(outputs, inputs, Format[self._formats[tensor]])
+            step = max(_BYTES_READ_AT_ONCE * outputs // tensor.num_bytes // PANEL, 1) * PANEL
+            for first in range(0, outputs, step):
+                self._pack_rows(matrix, first, tensor.rows(first, min(step, outputs - first)), self._formats[tensor])
+            self._packed[tensor] = matrix
         return self._packed[tensor]
+
+    def _pack_rows(self, matrix: Matrix, first: int, rows: Tensor, kind: str) -> None:
+        source = rows if rows.dtype in _BITS else computed(rows.name, rows.shape, rows.floats)
+        try:
+            data = source.read()  # before our turn, so that a slow disk holds up no other model
+        except NotImplementedError:
+            raise SetupError(f"weights in {rows.dtype} need --backend llamacpp") from None
+        with current_runtime().turn(self._threads):
+            self._cpu.pack_rows(matrix, first, data, Format[source.dtype])
+        self._done_bytes += _bytes_of(rows, kind)
+        self._progress(min(self._done_bytes / self._total_bytes, 1.0))
 
 
 def _bytes_of(tensor: Tensor, kind: str) -> int:
@@ -89,9 +99,11 @@ def _matrices(graph: ops.Graph, quantization: str) -> Iterator[tuple[Tensor, str
         if isinstance(op, ops.Embedding):
             yield op.table, tables
         elif isinstance(op, ops.Linear):
-            yield from ((matrix, quantization) for matrix in op.targets.values())
+            yield from ((matrix, "NONE" if op.exact else quantization) for matrix in op.targets.values())
+        elif isinstance(op, ops.HeadLinear):
+            yield from ((matrix, quantization) for matrix in op.matrices)
         elif isinstance(op, ops.MoE):
-            yield op.router, "NONE"
-            yield from ((matrix, quantization) for expert in op.experts for matrix in expert)
+            projections = filter(None, (op.experts.gate, op.experts.up, op.experts.down))
+            yield from ((matrix, quantization) for projection in projections for matrix in projection.matrices)
         elif isinstance(op, ops.LoRA):
             yield from ((op.down, "NONE"), (op.up, "NONE"))

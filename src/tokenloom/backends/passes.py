@@ -7,9 +7,12 @@ from tokenloom.models import graph as ops
 
 
 def drop_unwanted_rows(graph: ops.Graph) -> ops.Graph:
-    """Most rows of a prompt only have to fill the KV cache, so they are dropped after its last use."""
+    """Most rows of a prompt only have to fill the cache, so they are dropped after the last write to it.
+
+    In Gemma 4 E2B, whose last 20 layers only read the cache, that is more than half of the model.
+    """
     operations = graph.operations
-    cut = 1 + max(index for index, op in enumerate(operations) if isinstance(op, ops.Attention))
+    cut = max((index + 1 for index, op in enumerate(operations) if isinstance(op, ops.CacheWriter)), default=0)
     live = {graph.result}
     for operation in reversed(operations[cut:]):
         read, replaced = _buffers_of(operation)
@@ -22,20 +25,30 @@ def _buffers_of(op: ops.Operation) -> tuple[set[str], set[str]]:
     match op:
         case ops.Embedding():
             return set(), {op.out}
-        case ops.RMSNorm():
+        case ops.RMSNorm() | ops.HeadLinear() | ops.CausalConv():
             return {op.source}, {op.out}
         case ops.Linear():
             return {op.source, *op.targets} if op.accumulate else {op.source}, set(op.targets)
         case ops.MoE():
-            return {op.source, op.target} if op.accumulate else {op.source}, {op.target}
-        case ops.AddBias() | ops.RoPE() | ops.Scale():
+            return {op.source, op.scores, op.target} if op.accumulate else {op.source, op.scores}, {op.target}
+        case ops.AddBias() | ops.RoPE() | ops.Scale() | ops.ScaleByPosition():
             return {op.target}, {op.target}
         case ops.Add() | ops.LoRA():
             return {op.target, op.source}, {op.target}
+        case ops.GateHeads():
+            return {op.target, op.gates}, {op.target}
+        case ops.Activate():
+            return {op.source, op.times or op.source}, {op.out}
+        case ops.Concatenate():
+            return {piece.source for piece in op.pieces}, {op.out}
+        case ops.StoreKV():
+            return {op.keys, op.values}, set()
         case ops.Attention():
-            return {op.queries, op.keys, op.values}, {op.out}
-        case ops.GLU():
-            return {op.gate, op.up}, {op.out}
+            return {op.queries}, {op.out}
+        case ops.DeltaRule():
+            return {op.source, op.heads.steps, op.betas}, {op.out}
+        case ops.SelectiveScan():
+            return {op.source, op.heads.steps}, {op.out}
         case ops.KeepWanted():
             return set(op.buffers), set(op.buffers)
         case _:

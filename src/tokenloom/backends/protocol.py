@@ -8,7 +8,22 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.cache_layout import CacheLayout, PageKind
 from tokenloom.errors import EngineError, SetupError
+
+
+class StateSpan(NamedTuple):
+    """What a span does to its sequence's recurrent state.
+
+    A state page holds the state before the row at `base`, and a log of the rows from there on. The span goes on from
+    `start`, so the log's later rows are forgotten: that is how a draft is taken back. Afterwards the page holds the
+    state at `next_base`, and the log has the rest, which is at most `max_rollback` rows. At base 0 the state is zero.
+    """
+
+    page: int
+    base: int
+    next_base: int
+    saves: Sequence[tuple[int, int]] = ()  # ascending positions within those two, each with a page to get the state
 
 
 class Span(NamedTuple):
@@ -19,6 +34,8 @@ class Span(NamedTuple):
     pages: list[int]  # of the whole sequence, in order
     wanted: int  # how many rows at the end need logits
     lora_id: int = 0  # 0 for none
+    window_pages: Sequence[int] = ()  # likewise, with -1 for those behind the window
+    state: StateSpan | None = None
 
 
 class DeviceSampling(NamedTuple):
@@ -60,19 +77,17 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Traits:
-    """All that differs between backends. One that stores each sequence whole declares pages as long as its context."""
+    """All that differs between backends."""
 
     description: str  # for the log
     numerics: str  # all about the backend that decides the bits of its logits
     vocab_size: int
     context: int
-    page_tokens: int
-    pages: int
+    cache: CacheLayout
     invariant: bool  # a row's logits are the same bits, whatever else is in the step or the cache
-    page_bytes: int = 0  # the machine's memory that a page takes from its first use until `discard_page`
     reserved_bytes: int = 0  # the machine's memory that the cache has taken at the start
     min_step_rows: int = 16  # a step's fixed cost would eat up most of a shorter one
-    supports_rollback: bool = True  # a recurrent model cannot cut a sequence back, so nothing is reused or drafted
+    supports_rollback: bool = True  # if a sequence cannot be cut back at all, nothing is reused or drafted
     samples_on_device: bool = False  # its outputs can `sample`, which spares copying their logits
 
     def check(self, span: Span) -> None:
@@ -80,7 +95,8 @@ class Traits:
         end = span.start + len(span.tokens)
         if not span.tokens or min(span.tokens) < 0 or max(span.tokens) >= self.vocab_size:
             raise EngineError(f"a token is outside the vocabulary of {self.vocab_size} tokens")
-        if end > min(self.context, len(span.pages) * self.page_tokens) or not 0 <= span.wanted <= len(span.tokens):
+        pages = min(len(span.pages), len(span.window_pages)) if self.cache.window else len(span.pages)
+        if end > min(self.context, pages * self.cache.page_tokens) or not 0 <= span.wanted <= len(span.tokens):
             raise EngineError("a sequence has outgrown its context or its pages")
 
 
@@ -100,7 +116,7 @@ class StepOutput(ABC):
 
 
 class Backend(Protocol):
-    """Tokens in, logits out, over a paged KV cache. Once it is made, only its engine's thread calls it.
+    """Tokens in, logits out, over a paged cache. Once it is made, only its engine's thread calls it.
 
     An error from any method leaves the cache in doubt, and so fails the whole model.
     """
@@ -115,10 +131,10 @@ class Backend(Protocol):
         where its sequence's last one ended.
         """
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, kind: PageKind = PageKind.FULL) -> None:
         """Makes the target hold what the source holds."""
 
-    def discard_page(self, page: int) -> None:
+    def discard_page(self, page: int, kind: PageKind = PageKind.FULL) -> None:
         """Gives a page's memory back to the system, if it can. What it held is never read again."""
 
     def close(self) -> None:

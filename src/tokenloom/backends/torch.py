@@ -14,6 +14,7 @@ from tokenloom.backends import machine
 from tokenloom.backends.protocol import Capacity, DeviceSampling, Span, StepOutput, Traits
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
+from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
@@ -77,10 +78,8 @@ class TorchBackend:
             numerics=f"{description} {hardware} {self._threads} {torch.__version__} {transformers.__version__}",
             vocab_size=vocab_size,
             context=min(context, pages * PAGE_TOKENS),
-            page_tokens=PAGE_TOKENS,
-            pages=pages,
+            cache=CacheLayout(PAGE_TOKENS, PoolSize(pages, page_bytes if self._on_cpu else 0)),
             invariant=False,
-            page_bytes=page_bytes if self._on_cpu else 0,
             reserved_bytes=reserved_bytes,
             min_step_rows=128,
             samples_on_device=not self._on_cpu if samples_on_device is None else samples_on_device,
@@ -111,10 +110,10 @@ class TorchBackend:
         return _DeviceLogits(logits)
 
     @torch.inference_mode()
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, kind: PageKind = PageKind.FULL) -> None:
         self._cache.copy_page(source, target)
 
-    def discard_page(self, page: int) -> None:
+    def discard_page(self, page: int, kind: PageKind = PageKind.FULL) -> None:
         self._cache.discard_page(page)
 
     def close(self) -> None:

@@ -4,7 +4,8 @@ import time
 
 from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.protocol import Backend
-from tokenloom.engine.scheduler import ScheduledSequence, Scheduler, StepPlan
+from tokenloom.engine.scheduler import Scheduler, StepPlan
+from tokenloom.engine.sequence import ScheduledSequence
 
 _KEEP_FREE_SECONDS = 1.0  # a page that is freed is often wanted again at once, and fresh memory has to be zeroed
 _RETRY_SECONDS = 0.05
@@ -16,9 +17,9 @@ class CacheMemory:
     def __init__(self, backend: Backend, scheduler: Scheduler, account: MemoryAccount) -> None:
         self._backend = backend
         self._scheduler = scheduler
-        self._pool = scheduler.cache.pool
+        self._pools = scheduler.cache.pools
         self._account = account
-        self._page_bytes = backend.traits.page_bytes
+        self._layout = backend.traits.cache
         self._is_short = False  # other models hold memory that this one needs
         self._last_given_back = time.monotonic()
 
@@ -27,18 +28,20 @@ class CacheMemory:
         """How long an engine with nothing to run may sleep before it has to call here again. None for ever."""
         if self._is_short:
             return _RETRY_SECONDS
-        return _KEEP_FREE_SECONDS if self._pool.has_unused_memory else None
+        return _KEEP_FREE_SECONDS if self._pools.has_unused_memory else None
 
     def schedule(self, token_budget: int) -> StepPlan:
         """The scheduler's next plan, with no more pages than the ledger allows."""
         self._give_back()
-        if not self._page_bytes:
+        if not self._layout.bytes_for(1):
             return self._scheduler.schedule(token_budget)
+        pools = self._pools
         with self._account.ledger.lock:
-            self._pool.max_resident = self._account.allowance // self._page_bytes
+            pools.max_bytes = max(self._account.allowance, pools.resident_bytes)
             plan = self._scheduler.schedule(token_budget)
-            self._account.cache_bytes = self._pool.num_resident * self._page_bytes
-        self._is_short = plan.short_of_pages and self._pool.max_resident < self._pool.count
+            self._account.cache_bytes = pools.resident_bytes
+        could_use_more = pools.max_bytes < sum(pool.count * pool.page_bytes for pool in pools.values())
+        self._is_short = plan.short_of_pages and could_use_more
         self._account.report_shortage(self._is_short)
         return plan
 
@@ -46,15 +49,20 @@ class CacheMemory:
         """The waiting sequences that would not fit however long they waited: a later model's weights are there now."""
         if not self._is_short:
             return []
-        most = max(self._account.ledger.cache_budget // self._page_bytes, self._pool.num_resident)
-        return [sequence for sequence in self._scheduler.waiting if self._pool.needed(len(sequence.tokens)) > most]
+        most = max(self._account.ledger.cache_budget, self._pools.resident_bytes)
+        return [sequence for sequence in self._scheduler.waiting if self._layout.bytes_for(len(sequence.tokens)) > most]
 
     def _give_back(self) -> None:
         is_wanted = self._account.is_wanted
         if is_wanted:
-            self._scheduler.cache.evict_idle(keep=0)
+            self._scheduler.cache.store.evict_all()
+        if not self._pools.has_unused_memory:
+            return
+        # Pages of one kind may have been freed to make room for another.
+        is_over_budget = self._pools.max_bytes is not None and self._pools.resident_bytes > self._pools.max_bytes
         now = time.monotonic()
-        if self._pool.has_unused_memory and (is_wanted or now >= self._last_given_back + _KEEP_FREE_SECONDS):
-            for page in self._pool.discard_free():
-                self._backend.discard_page(page)
+        if is_wanted or is_over_budget or now >= self._last_given_back + _KEEP_FREE_SECONDS:
+            for kind, pool in self._pools.items():
+                for page in pool.discard_free():
+                    self._backend.discard_page(page, kind)
             self._last_given_back = now

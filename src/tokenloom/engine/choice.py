@@ -7,7 +7,7 @@ from tokenloom.decoding.logits import Logits, Mask
 from tokenloom.engine.output_processor import OutputProcessor
 from tokenloom.engine.params import EncodedPrompt
 from tokenloom.engine.prompt_scorer import PromptScorer
-from tokenloom.engine.scheduler import ScheduledSequence, StepResult
+from tokenloom.engine.sequence import ScheduledSequence, StepResult
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.token_generator import TokenGenerator
 from tokenloom.engine.token_list import TokenList
@@ -83,7 +83,14 @@ class Choice:
         # Drafting takes memory in proportion to the prompt, so the others wait with it until they run.
         drafts = self.generator.propose(min_accept_prob) if self._counts_prompt else []
         return ScheduledSequence(
-            tokens, self.wanted_position, params.scope, params.owner, params.options.priority, drafts
+            tokens,
+            self.wanted_position,
+            self._num_settled(),
+            params.scope,
+            params.owner,
+            params.options.priority,
+            drafts,
+            dict(self._prompt.checkpoints),
         )
 
     def begin_step(self, num_cached: int, drafts: list[int], stats: Stats) -> None:
@@ -132,7 +139,7 @@ class Choice:
         self._num_reported += len(new_tokens)
         finished = self.phase is Phase.FINISHED
         drafts = [] if finished else self.generator.propose(min_accept_prob)
-        return StepResult(num_kept, new_tokens, self.wanted_position, drafts, finished)
+        return StepResult(num_kept, new_tokens, self.wanted_position, self._num_settled(), drafts, finished)
 
     def take_events(self, stats: Stats) -> list[Event]:
         """The events since the last call, whose tokens it adds to the statistics."""
@@ -144,6 +151,12 @@ class Choice:
         events = self._output.events
         self._output.events = []
         return events
+
+    def _num_settled(self) -> int:
+        """Positions whose rows it will never want again."""
+        if not self._output.can_rewind:
+            return self.prompt_length + len(self.generator.tokens)
+        return self.prompt_length - 1 + self.generator.earliest_replay(self._output.num_released)
 
     def _settle(self) -> None:
         """Does all that needs no further row."""

@@ -11,7 +11,8 @@ from tokenloom.engine.cache_memory import CacheMemory
 from tokenloom.engine.choice import Choice, Phase
 from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.request import NEXT_STATUSES, Request, RequestStatus
-from tokenloom.engine.scheduler import ScheduledSequence, Scheduler
+from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.sequence import ScheduledSequence
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.step import ChoiceStep, Step
 from tokenloom.engine.stream import EventStream
@@ -271,8 +272,8 @@ class Engine:
         self._set_status(request, RequestStatus.FAILED, reported)
 
     def _update_gauges(self) -> None:
-        cache = self._scheduler.cache
+        pools = self._scheduler.cache.pools.values()
         self.stats.running = len(self._scheduler.running)
         self.stats.waiting = self._num_unfinished - self.stats.running
-        self.stats.cache_usage = cache.num_used / cache.pool.count
+        self.stats.cache_usage = max(pool.num_used / pool.count for pool in pools if pool.count)
         self.stats.preemptions = self._scheduler.preemptions

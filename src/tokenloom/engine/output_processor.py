@@ -21,6 +21,7 @@ class OutputProcessor:
         self.num_tokens = 0  # those that count as the answer's
         self.num_forced = 0
         self.finish_reason: FinishReason | None = None  # once this is set, only `finish` is left to call
+        self.can_rewind = bool(params.options.banned_strings or params.layout.banned)
         self._stop: str | int | None = None
         self._choice = choice
         self._options = params.options

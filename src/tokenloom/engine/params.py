@@ -1,7 +1,7 @@
 """What the choices of a request have in common, once it has passed every check."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tokenloom._kernels import LogitKernels
@@ -9,6 +9,7 @@ from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding.guide import Constraints
 from tokenloom.decoding.processors import Processors
 from tokenloom.decoding.rules import TokenRules
+from tokenloom.engine.checkpoints import CheckpointReason
 from tokenloom.options import Options
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -51,3 +52,4 @@ class EncodedPrompt:
     max_tokens: int  # in each answer
     text: str = ""  # if it is to be echoed
     offsets: list[int] | None = None  # if it is to be scored: where each token begins in the text
+    checkpoints: Mapping[int, CheckpointReason] = field(default_factory=dict)  # where later prompts may part from it

@@ -9,7 +9,7 @@ from tokenloom import cancellation
 from tokenloom.engine.choice import Choice
 from tokenloom.engine.params import EncodedPrompt
 from tokenloom.engine.prompt_scorer import PromptScorer
-from tokenloom.engine.scheduler import ScheduledSequence
+from tokenloom.engine.sequence import ScheduledSequence
 from tokenloom.engine.stream import EventStream
 
 # Text that a grammar forces from the start needs no step, so the step's budget does not bound the work on it.

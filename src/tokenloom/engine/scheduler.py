@@ -9,65 +9,26 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
 
-from tokenloom.engine.prefix_cache import Page, PrefixCache
-from tokenloom.engine.token_list import TokenList, common_length
+from tokenloom.engine.checkpoints import CheckpointReason
+from tokenloom.engine.prefix_cache import PageCopy, PrefixCache
+from tokenloom.engine.sequence import ScheduledSequence, StepResult
+from tokenloom.engine.token_list import common_length
 
 _WORTH_WAITING_FOR = 16  # tokens of a common prefix that another sequence is about to compute
 _MOST_PASSED_OVER = 256  # sequences in one step that wait for a prefix; it bounds the time to schedule
 # Rows of logits in a step, beyond one for each sequence. Each is a megabyte of memory on a large vocabulary, and is
 # read in Python, whose time the step's budget does not count.
 _MOST_EXTRA_LOGITS = 128
+_MOST_WINDOW_ROWS = 512  # of one sequence in a step. Each takes a window page's memory until the step has ended.
 _BY_ARRIVAL = attrgetter("arrival")
-
-
-@dataclass(eq=False, slots=True)
-class ScheduledSequence:
-    """One choice as the scheduler sees it. Once it has been added, only the scheduler writes it.
-
-    Between steps, `num_computed <= wanted_from < len(tokens)`.
-    """
-
-    tokens: TokenList
-    wanted_from: int  # the first position whose logits are still needed; a cache hit stops short of it
-    scope: Hashable = None  # prefixes are shared only within a scope
-    owner: Hashable = None  # owners get equal numbers of running sequences
-    priority: int = 0  # lower runs first
-    draft_tokens: list[int] = field(default_factory=list)  # what may follow the tokens
-    num_computed: int = 0  # positions whose keys and values its pages hold
-    num_cached: int = 0  # positions that the prefix cache supplied when it was last admitted
-    pages: list[Page] = field(default_factory=list)
-    arrival: int = 0
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        return self.priority, self.arrival
-
-    @property
-    def queue(self) -> tuple[int, Hashable]:
-        return self.priority, self.owner
-
-    @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed
-
-
-class StepResult(NamedTuple):
-    """What a step has made of one sequence."""
-
-    num_kept: int  # tokens of its output that stand: fewer than it had, after a banned string
-    new_tokens: list[int]
-    wanted_from: int
-    draft_tokens: list[int]
-    finished: bool
 
 
 @dataclass
 class StepPlan:
     """What the backend has to do in one step."""
 
-    copies: list[tuple[int, int]] = field(default_factory=list)  # pages to copy first, in this order
+    copies: list[PageCopy] = field(default_factory=list)  # pages to copy first, in this order
     num_scheduled_tokens: dict[ScheduledSequence, int] = field(default_factory=dict)
     short_of_pages: bool = False  # a sequence waits, or has been preempted, for want of them
 
@@ -98,7 +59,7 @@ class Scheduler:
 
     def remove(self, sequence: ScheduledSequence) -> None:
         """It may be added again. What its pages held then comes back as a hit, if the prefix cache still has it."""
-        if sequence.pages:
+        if sequence.is_running:
             self._stop(sequence)
         else:
             self._dequeue(sequence)
@@ -109,21 +70,25 @@ class Scheduler:
         self._make_room(plan)
         self._admit(plan)
         self._assign_tokens(plan, token_budget)
+        self._fit_windows(plan)
         self._assign_drafts(plan, token_budget)
         self._limit_logits(plan)
+        if self.cache.layout.needs_checkpoints:
+            for sequence, count in plan.num_scheduled_tokens.items():
+                self._plan_checkpoints(sequence, count)
         return plan
 
     def update(self, sequence: ScheduledSequence, fed: list[int], result: StepResult) -> None:
         """Takes a step's result. `fed` is what the backend was given, drafts included. A finished sequence leaves."""
         sequence.tokens.output[result.num_kept :] = result.new_tokens
         sequence.wanted_from = result.wanted_from
+        sequence.num_settled = result.num_settled
         start = sequence.num_computed
-        if num_valid := common_length(fed, sequence.tokens.slice(start, start + len(fed))):
-            sequence.num_computed += num_valid
-            self.cache.commit(sequence.scope, sequence.pages, sequence.tokens, start, sequence.num_computed)
+        sequence.num_computed += common_length(fed, sequence.tokens.slice(start, start + len(fed)))
+        self.cache.commit(sequence.table, start, sequence.num_valid)
         if result.finished:
-            self._stop(sequence)
-        elif sequence.wanted_from < sequence.num_computed:
+            self._stop(sequence, CheckpointReason.STEP)
+        elif sequence.wanted_from < sequence.num_computed or sequence.num_computed < sequence.table.base:
             # It has gone back, and others may share the pages that it would write over. So it starts afresh.
             self._stop(sequence)
             self._enqueue(sequence)
@@ -139,17 +104,17 @@ class Scheduler:
         if not queue:
             del self._queues[sequence.queue]
 
-    def _stop(self, sequence: ScheduledSequence) -> None:
+    def _stop(self, sequence: ScheduledSequence, reason: CheckpointReason = CheckpointReason.PAUSED) -> None:
         self.running.remove(sequence)
-        self.cache.release(sequence.pages)
-        sequence.num_computed = 0
-        sequence.draft_tokens = []
+        self.cache.release(sequence.table, sequence.num_valid, reason)
+        sequence.reset()
 
     def _make_room(self, plan: StepPlan) -> None:
         """Gives each running sequence pages for its new tokens, at the expense of the worst-ranked."""
         self.running.sort(key=lambda sequence: sequence.rank)
         for sequence in list(self.running):
-            while sequence.pages and not self.cache.grow(sequence.pages, len(sequence.tokens)):
+            length = len(sequence.tokens)
+            while sequence.is_running and not self.cache.grow(sequence.table, length, sequence.num_computed + 1):
                 victim = self.running[-1]
                 self._stop(victim)
                 self._enqueue(victim)
@@ -188,10 +153,20 @@ class Scheduler:
         """Whether a running sequence is about to compute a stretch of this one's tokens."""
         if not self.cache.reuses:
             return False
+        if sequence.awaited is not None:
+            table, position = sequence.awaited
+            if table.base < position and any(other.table is table for other in self.running):
+                return True
+            sequence.awaited = None
+        needs_checkpoints = self.cache.layout.needs_checkpoints
         for other in self.running:
-            end = other.num_computed + _WORTH_WAITING_FOR
+            available = other.table.last_checkpoint if needs_checkpoints else other.num_computed
+            end = max(available + _WORTH_WAITING_FOR, other.num_computed + 1)
             in_reach = end <= min(len(other.tokens), sequence.wanted_from)
             if in_reach and other.scope == sequence.scope and sequence.tokens.begins_like(other.tokens, end):
+                if needs_checkpoints:
+                    shared = min(sequence.tokens.common_length(other.tokens), sequence.wanted_from)
+                    sequence.awaited = (other.table, other.want_checkpoint_near(shared))
                 return True
         return False
 
@@ -199,11 +174,12 @@ class Scheduler:
         allocation = self.cache.allocate(sequence.scope, sequence.tokens, sequence.wanted_from)
         if allocation is None:
             return False
-        sequence.pages = allocation.pages
+        sequence.table = allocation.table
         sequence.num_computed = allocation.num_cached
         sequence.num_cached = allocation.num_cached
-        if allocation.copy:
-            plan.copies.append(allocation.copy)
+        if allocation.num_matched >= allocation.num_cached + _WORTH_WAITING_FOR:
+            sequence.want_checkpoint_near(allocation.num_matched)  # where two prompts part, a third is likely to
+        plan.copies += allocation.copies
         self.running.append(sequence)
         return True
 
@@ -228,17 +204,47 @@ class Scheduler:
                 counts[sequence] = has + more
                 left -= more
 
+    def _fit_windows(self, plan: StepPlan) -> None:
+        """Window pages are taken step by step. If they run out, a chunk gets shorter, down to one row."""
+        if not self.cache.layout.window:
+            return
+        counts = plan.num_scheduled_tokens
+        for sequence, count in counts.items():
+            counts[sequence] = self._reserve(sequence, min(count, _MOST_WINDOW_ROWS))
+
     def _assign_drafts(self, plan: StepPlan, token_budget: int) -> None:
         """Drafts get what is left of the budget and of the pages."""
+        layout = self.cache.layout
         counts = plan.num_scheduled_tokens
         left = token_budget - sum(counts.values())
-        for sequence in counts:
-            if sequence.draft_tokens and left > 0 and counts[sequence] == sequence.num_uncomputed:
-                length = len(sequence.tokens) + min(len(sequence.draft_tokens), left)
-                self.cache.grow(sequence.pages, length)
-                more = min(length, len(sequence.pages) * self.cache.pool.page_tokens) - len(sequence.tokens)
-                counts[sequence] += more
-                left -= more
+        for sequence, count in counts.items():
+            more = min(len(sequence.draft_tokens), left)
+            if layout.needs_checkpoints:
+                more = min(more, layout.max_rollback - (len(sequence.tokens) - sequence.num_settled))
+            if more > 0 and count == sequence.num_uncomputed:
+                counts[sequence] = self._reserve(sequence, count + more)
+                left -= counts[sequence] - count
+
+    def _reserve(self, sequence: ScheduledSequence, count: int) -> int:
+        """Returns how many of so many rows it has found pages for."""
+        end = sequence.num_computed + count
+        self.cache.grow(sequence.table, end, end)
+        return min(end, self.cache.capacity(sequence.table)) - sequence.num_computed
+
+    def _plan_checkpoints(self, sequence: ScheduledSequence, count: int) -> None:
+        """Rows that may yet be taken back, such as drafts, stay out of the state until a later step."""
+        layout = self.cache.layout
+        base = sequence.table.base
+        end = sequence.num_computed + count
+        next_base = max(base, min(sequence.num_settled, end), end - layout.max_rollback)
+        interval = layout.checkpoint_interval
+        wanted = {position: reason for position, reason in sequence.checkpoints.items() if base < position <= next_base}
+        wanted |= dict.fromkeys(
+            range(base - base % interval + interval, next_base + 1, interval), CheckpointReason.SHARED
+        )
+        if base <= sequence.num_settled < next_base:  # it may have to go back further than the state can
+            wanted.setdefault(sequence.num_settled, CheckpointReason.STEP)
+        self.cache.begin_step(sequence.table, next_base, wanted)
 
     def _limit_logits(self, plan: StepPlan) -> None:
         counts = plan.num_scheduled_tokens

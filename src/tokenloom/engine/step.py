@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.backends.protocol import Backend, Span, StepOutput
+from tokenloom.backends.protocol import Backend, Span, StateSpan, StepOutput
 from tokenloom.decoding.logits import Mask
 from tokenloom.engine.choice import Choice, Phase
-from tokenloom.engine.scheduler import ScheduledSequence, StepPlan
+from tokenloom.engine.prefix_cache import PageTable
+from tokenloom.engine.scheduler import StepPlan
+from tokenloom.engine.sequence import ScheduledSequence
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.watchdog import Watchdog
 
@@ -63,8 +65,8 @@ class Step:
                 (on_device if self._samples_on_device(part.choice) else on_host).append(part)
         allowed = self._allowed(on_host)
         with self._in_backend():
-            for source, target in plan.copies:
-                self._backend.copy_page(source, target)
+            for kind, source, target in plan.copies:
+                self._backend.copy_page(source, target, kind)
             if not on_host and not on_device:
                 return
             output = self._backend.forward([part.span for part in on_host + on_device])
@@ -76,9 +78,8 @@ class Step:
         start = sequence.num_computed
         known = sequence.tokens.slice(start, start + count)
         drafts = sequence.draft_tokens[: count - len(known)]
-        pages = [page.id for page in sequence.pages]
         wanted = max(start + count - sequence.wanted_from, 0)
-        part = ChoiceStep(choice, sequence, Span(known + drafts, start, pages, wanted, choice.params.lora_id))
+        part = ChoiceStep(choice, sequence, _span(sequence.table, known + drafts, start, wanted, choice.params.lora_id))
         try:
             self._backend.traits.check(part.span)
             choice.begin_step(sequence.num_cached, drafts, self._stats)
@@ -144,6 +145,16 @@ class Step:
         yield
         self.backend_seconds += time.perf_counter() - started
         self._watchdog.expect_python()
+
+
+def _span(table: PageTable, tokens: list[int], start: int, wanted: int, lora_id: int) -> Span:
+    pages = [page.id for page in table.pages]
+    window_pages = [-1] * table.window_start + [page.id for page in table.window]
+    state = None
+    if table.state is not None and table.next_base is not None:
+        saves = [(pending.position, pending.state) for pending in table.pending if pending.state is not None]
+        state = StateSpan(table.state, table.base, table.next_base, saves)
+    return Span(tokens, start, pages, wanted, lora_id, window_pages, state)
 
 
 def _rows_of(parts: list[ChoiceStep]) -> list[tuple[ChoiceStep, int]]:

@@ -133,6 +133,12 @@ class TokenGenerator:
         """A forced token has no alternative, and nor has one that came again in spite of its ban."""
         return not token.forced and token.id not in self._banned_at.get(index, ())
 
+    def earliest_replay(self, num_released: int) -> int:
+        """The lowest index whose row a rewind could need again."""
+        if not self._processors.have_state:
+            return num_released
+        return self._saved_processors[0] if self._saved_processors else 0
+
     def rewind(self, index: int, num_released: int) -> None:
         """Takes back the tokens from `index` on, and bans the one that stood there."""
         self._num_rewinds += 1

@@ -17,6 +17,11 @@ class TokenList:
         size = len(self.prompt)
         return self.prompt[start:stop] + self.output[max(start - size, 0) : max(stop - size, 0)]
 
+    def common_length(self, other: "TokenList") -> int:
+        if self.prompt is other.prompt:
+            return len(self.prompt) + common_length(self.output, other.output)
+        return common_length(self.prompt + self.output, other.prompt + other.output)
+
     def begins_like(self, other: "TokenList", length: int) -> bool:
         if self.prompt is other.prompt and length <= len(self.prompt):
             return True

@@ -1,7 +1,7 @@
 """A model as it is stored, whatever the file format."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ class Tensor:
     source: Callable[[int, int], NDArray[np.uint8]]  # from an offset and a size to those bytes
     offset: int
     num_bytes: int
-    first_row: int = 0  # if it is cut from a larger tensor of that name
+    whole_rows: int = 0  # if it is cut from a larger tensor of that name, that one's rows
+    picked_rows: Sequence[int] = ()  # and which of them it has
 
     @property
     def size(self) -> int:
@@ -43,12 +44,34 @@ class Tensor:
             shape=(count, *self.shape[1:]),
             offset=self.offset + start * row_bytes,
             num_bytes=count * row_bytes,
-            first_row=self.first_row + start,
+            whole_rows=self.whole_rows or self.shape[0],
+            picked_rows=(self.picked_rows or range(self.shape[0]))[start : start + count],
         )
 
-    def unstack(self, index: int) -> "Tensor":
-        """One matrix of a stack."""
-        return replace(self.rows(index, 1), shape=self.shape[1:], first_row=0)
+    def take_rows(self, indices: Sequence[int]) -> "Tensor":
+        """Rows in any order. Unless they are a plain range, each read goes through the whole tensor."""
+        if isinstance(indices, range) and indices.step == 1:
+            return self.rows(indices.start, len(indices))
+
+        def gather() -> NDArray[np.uint8]:
+            return self.read().reshape(self.shape[0], -1).take(indices, axis=0)
+
+        picked = [self.picked_rows[index] for index in indices] if self.picked_rows else indices
+        return replace(self.rows(0, len(indices)), source=_slicing(gather), offset=0, picked_rows=picked)
+
+    def unstack(self) -> list["Tensor"]:
+        """The matrices of a stack."""
+        rows = (self.rows(index, 1) for index in range(self.shape[0]))
+        return [replace(row, shape=self.shape[1:], whole_rows=0, picked_rows=()) for row in rows]
+
+    def transposed(self) -> "Tensor":
+        """Quantized blocks run along rows, so a quantized matrix becomes floats."""
+        outputs, inputs = self.shape
+        if self.dtype not in FLOATS:
+            return computed(self.name, (inputs, outputs), lambda: self.floats().T)
+        element = np.uint32 if self.dtype == "F32" else np.uint16
+        source = _slicing(lambda: self.read().view(element).reshape(self.shape).T)
+        return Tensor(self.name, self.dtype, (inputs, outputs), source, 0, self.num_bytes)
 
     def floats(self) -> NDArray[np.float32]:
         data = self.read()
@@ -64,9 +87,13 @@ class Tensor:
         return data.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32).reshape(self.shape)
 
 
-def in_memory(name: str, values: NDArray[np.float32]) -> Tensor:
-    data = np.ascontiguousarray(values, np.float32).view(np.uint8).ravel()
-    return Tensor(name, "F32", values.shape, lambda offset, size: data[offset : offset + size], 0, len(data))
+def computed(name: str, shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> Tensor:
+    """A tensor of floats that is worked out whenever it is read, so that making it reads nothing."""
+    return Tensor(name, "F32", shape, _slicing(lambda: compute().astype(np.float32)), 0, 4 * math.prod(shape))
+
+
+def _slicing(make: Callable[[], NDArray[Any]]) -> Callable[[int, int], NDArray[np.uint8]]:
+    return lambda offset, size: np.ascontiguousarray(make()).ravel().view(np.uint8)[offset : offset + size]
 
 
 @dataclass(frozen=True)
@@ -84,11 +111,20 @@ class Checkpoint:
     end_tokens: tuple[int, ...] = ()
     generation: Mapping[str, Any] = field(default_factory=dict)
     is_gguf: bool = False
+    unknown_gguf_keys: tuple[str, ...] = ()  # of its architecture, so they may well change the arithmetic
     foreign_tokenizer: str = ""  # the kind of tokenizer, if it is one that only libllama can run
     wanted_context: int | None = None  # some models rotate differently when a long context is asked for
 
     def with_config(self, defaults: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> "Checkpoint":
         return replace(self, config={**defaults, **self.config, **(overrides or {})})
+
+    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
+        tensors = {(name := rename(old)): replace(tensor, name=name) for old, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors)
+
+    def has(self, layer: int, name: str) -> bool:
+        """Whether a layer has this tensor."""
+        return f"model.layers.{layer}.{name}" in self.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A tensor that has to exist, in this shape and in a type that we can read."""
@@ -108,6 +144,27 @@ class Checkpoint:
         if type(value) is not int or not 0 < value < 2**31:
             raise SetupError(f"{self.name}: {key} in the config must be a positive whole number, not {value!r}")
         return value
+
+    def count_or_zero(self, key: str) -> int:
+        """A whole number that may be 0, or missing."""
+        return self.count(key) if self.config.get(key) else 0
+
+    def layer_count(self, key: str, layer: int) -> int:
+        """As `count`, for a setting that may have an entry for each layer."""
+        value = self.config.get(key)
+        return self.with_config(
+            {}, {key: value[layer]} if isinstance(value, list) and layer < len(value) else {}
+        ).count(key)
+
+    def common_count(self, key: str) -> int:
+        """As `count`. A GGUF file may have an entry for each layer, which is 0 where the setting does not apply."""
+        value = self.config.get(key)
+        sizes = set(map(repr, value)) - {"0"} if isinstance(value, list) else None
+        if sizes is None:
+            return self.count(key)
+        if len(sizes) > 1:
+            raise UnsupportedError(f"{self.name}: a different {key} in each layer is not supported")
+        return self.with_config({}, {key: next((size for size in value or () if size), 1)}).count(key)
 
     def number(self, key: str, default: float) -> float:
         value = self.config.get(key)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.errors import SetupError
 from tokenloom.files import read_json, read_text
 from tokenloom.models.checkpoint import Checkpoint, Tensor
+from tokenloom.models.mxfp4 import join_mxfp4
 from tokenloom.models.weight_file import WeightFile
 
 _INSTEAD = "use the original safetensors model, or a GGUF file of it"
@@ -25,14 +26,16 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     config = read_json(folder / "config.json")
     stated = config.get("quantization_config") or {}
     method = str(stated.get("quant_method", "an unknown method") if isinstance(stated, dict) else stated)
-    if stated and not method.startswith("exl"):
-        raise SetupError(f"{name} is quantized with {method}, which is not supported; {_INSTEAD}")
-    if stated:
+    if method.startswith("exl"):
         raise SetupError(f"{name} is an {method.upper()} model for ExLlama, which is not supported; {_INSTEAD}")
+    if stated and method != "mxfp4":
+        raise SetupError(f"{name} is quantized with {method}, which is not supported; {_INSTEAD}")
     files = tuple(WeightFile(path) for path in _weight_files(folder))
     if not files:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
+    if method == "mxfp4":
+        tensors = join_mxfp4(name, tensors)
     for method, ending in (("EXL2", ".q_weight"), ("EXL3", ".trellis")):
         if any(key.endswith(ending) for key in tensors):
             raise SetupError(f"{name} is an {method} model for ExLlama, which is not supported; {_INSTEAD}")
@@ -41,7 +44,11 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     tokenizer = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     generation = read_json(folder / "generation_config.json")
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in tokenizer.items()}
-    ends = [source.get("eos_token_id") for source in (generation, config)]
+    ends = [
+        source.get("eos_token_id")
+        for source in (generation, config, config.get("text_config"))
+        if isinstance(source, dict)
+    ]
     return Checkpoint(
         name=name,
         path=folder,

@@ -8,10 +8,11 @@ from typing import Any
 
 from tokenloom.errors import SetupError
 from tokenloom.files import read_json
-from tokenloom.models.checkpoint import FLOATS, Tensor, in_memory
+from tokenloom.models.checkpoint import FLOATS, Tensor, computed
 from tokenloom.models.folder import read_safetensors
 from tokenloom.models.graph import Graph, Linear, LoRA, Operation
 from tokenloom.models.weight_file import WeightFile
+from tokenloom.models.wrappers import plain_name
 
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
 
@@ -41,7 +42,9 @@ def read_lora(name: str, folder: Path) -> LoraAdapter:
         if config.get(key):
             raise SetupError(f"the adapter {name} sets {key}, which is not supported")
     file = WeightFile(folder / "adapter_model.safetensors")
-    tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in read_safetensors(file).items()}
+    tensors = {
+        plain_name(key.removeprefix("base_model.model.")): tensor for key, tensor in read_safetensors(file).items()
+    }
     return LoraAdapter(name, config, tensors, file)
 
 
@@ -70,8 +73,9 @@ def with_lora(graph: Graph, lora: LoraAdapter, lora_id: int) -> Graph:
 def _fitted(lora: LoraAdapter, module: str, matrix: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     rank = down.shape[0]
     outputs, inputs = matrix.shape
-    is_part = module.endswith(("qkv_proj", "gate_up_proj"))
-    rows_fit = up.shape[0] >= matrix.first_row + outputs if is_part else up.shape[0] == outputs
+    rows_fit = up.shape[0] == (matrix.whole_rows or outputs)
     if down.shape[1:] != (inputs,) or up.shape[1:] != (rank,) or not rows_fit or {down.dtype, up.dtype} - set(FLOATS):
         raise SetupError(f"the adapter {lora.name} was not made for this model: {module} does not fit")
-    return down, in_memory(up.name, up.rows(matrix.first_row, outputs).floats() * lora.scale(module, rank))
+    own = up.take_rows(matrix.picked_rows) if matrix.picked_rows else up
+    scale = lora.scale(module, rank)
+    return down, computed(up.name, own.shape, lambda: own.floats() * scale)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,15 @@ Floats = NDArray[np.floating[Any]]
 
 # For these, transformers picks the frequencies by the longest sequence in the batch.
 BATCH_DEPENDENT_TYPES = frozenset(["dynamic", "longrope"])
+# Settings that change the angles or their scale, each with the value at which it does not.
+_NOT_IMPLEMENTED = {
+    "alpha": 1,
+    "extrapolation_factor": 1,
+    "llama_4_scaling_beta": 0,
+    "long_mscale": 1,
+    "short_mscale": 1,
+}
+_NEVER_TURNS = 1e20
 
 
 class RopeParameters(NamedTuple):
@@ -41,24 +51,50 @@ def _rope_type(settings: Mapping[str, Any]) -> str:
     return "longrope" if kind == "su" else kind  # its name in the first Phi-3 configs
 
 
-def read_rope(model: Checkpoint, head_size: int, stated: Any = None) -> RopeParameters:
-    """`stated` replaces the config's own rope settings."""
-    stated = (
-        (model.config.get("rope_scaling") or model.config.get("rope_parameters") or {}) if stated is None else stated
-    )
+def rope_settings(model: Checkpoint, layer_type: str | None = None) -> dict[str, Any]:
+    """The config's own, for the whole model or for one type of layer."""
+    if layer_type is None:
+        stated = model.config.get("rope_scaling") or model.config.get("rope_parameters") or {}
+    elif isinstance(stated := model.config.get("rope_parameters") or {}, dict):
+        stated = stated.get(layer_type) or {}
     if not isinstance(stated, dict):
         raise SetupError(f"{model.name}: the config's rope settings must be an object")
-    rope = model.with_config({}, stated)
-    size = int(head_size * min(rope.number("partial_rotary_factor", 1.0), 1.0)) // 2 * 2
-    # In float32, as transformers does: at far positions the rounding of a frequency shows in the angle.
-    plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** (np.arange(0, size, 2, dtype=np.float32) / size)
-    if "rope_freqs.weight" in model.tensors:  # how GGUF files hold Llama 3's scaling
-        plain = plain / model.tensor("rope_freqs.weight", size // 2).floats()
+    return stated
+
+
+def read_rope(model: Checkpoint, head_size: int, stated: Mapping[str, Any] | None = None) -> RopeParameters:
+    """`stated` replaces the config's own rope settings."""
+    stated = rope_settings(model) if stated is None else stated
+    for key, neutral in _NOT_IMPLEMENTED.items():
+        replace(model, config=stated).require(key, neutral)
     kind = _rope_type(stated)
     if kind not in _KINDS:
         raise UnsupportedError(f"{model.name}: the config's rope_type={kind!r} is not supported")
+    rope = model.with_config({}, stated)
+    share = 1.0 if kind == "proportional" else _rotated_share(rope)
+    size = int(head_size * share) // 2 * 2
+    # In float32, as transformers does: at far positions the rounding of a frequency shows in the angle.
+    plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    if "rope_freqs.weight" in model.tensors:  # how GGUF files hold Llama 3's scaling, and pairs that never turn
+        divisors = model.tensor("rope_freqs.weight", size // 2).floats()
+        plain = np.where(divisors < _NEVER_TURNS, plain / divisors, 0)
     frequencies, magnitude, context = _KINDS[kind](rope, plain, model.count("max_position_embeddings", 2048))
     return RopeParameters(tuple(frequencies.astype(np.float32).tolist()), magnitude, context)
+
+
+def yarn_scale(factor: float, multiplier: float = 1.0) -> float:
+    """How much YaRN sharpens attention, where positions are stretched by this factor."""
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+
+
+def _rotated_share(rope: Checkpoint) -> float:
+    return min(rope.number("partial_rotary_factor", 1.0), 1.0)
+
+
+def _proportional(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
+    """The frequencies are those of the whole head, and all but the first few are zero."""
+    turning = np.arange(len(plain)) < int(len(plain) * _rotated_share(rope))
+    return np.where(turning, plain / rope.number("factor", 1.0), 0), 1.0, context
 
 
 def _llama3(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
@@ -72,9 +108,6 @@ def _llama3(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, floa
 
 def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float, int]:
     """The same idea, with the ramp laid over the dimensions' indices."""
-    for key in ("mscale", "mscale_all_dim"):
-        rope.require(key)
-    rope.require("truncate", True)
     original = rope.count("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original)
     theta = rope.number("rope_theta", 10000.0)
@@ -82,10 +115,15 @@ def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float,
         len(plain) * math.log(original / (2 * math.pi * rope.number(key, turns))) / math.log(theta)
         for key, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
-    first = max(math.floor(fast), 0)
-    last = min(math.ceil(slow), 2 * len(plain) - 1)
+    if rope.config.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first = max(fast, 0)
+    last = min(slow, 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain), dtype=np.float32) - first) / max(last - first, 1e-3), 0, 1)
-    magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    magnitude = yarn_scale(factor)
+    if rope.config.get("mscale") and rope.config.get("mscale_all_dim"):
+        magnitude = yarn_scale(factor, rope.number("mscale", 1)) / yarn_scale(factor, rope.number("mscale_all_dim", 1))
+    magnitude = rope.number("attention_factor", magnitude)
     return (
         (plain * (1 - stretched + stretched / factor)).astype(np.float32),
         magnitude,
@@ -109,6 +147,7 @@ _KINDS: dict[str, Callable[[Checkpoint, Floats, int], tuple[Floats, float, int]]
     "default": lambda rope, plain, context: (plain, 1.0, context),
     "linear": lambda rope, plain, context: (plain / rope.number("factor", 1.0), 1.0, context),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
     "longrope": _longrope,
 }

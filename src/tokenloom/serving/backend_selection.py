@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from tokenloom.backends.extras import require_extra
 from tokenloom.backends.machine import may_have_gpu
-from tokenloom.backends.native import NativeBackend
+from tokenloom.backends.native import NativeBackend, check_limits
 from tokenloom.backends.packing import packed_bytes
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.errors import SetupError, UnsupportedError
@@ -58,9 +58,7 @@ def _plan_native(
     quantization = settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
 
     def open_native(capacity: Capacity, progress: Progress) -> Backend:
-        return NativeBackend(
-            checkpoint.name, graph, capacity, quantization, settings.threads, settings.kernels, progress
-        )
+        return NativeBackend(graph, capacity, quantization, settings.threads, settings.kernels, progress)
 
     return BackendPlan(reason, packed_bytes(graph, quantization), open_native)
 
@@ -96,6 +94,7 @@ def _unchanged(checkpoint: Checkpoint, backend: Backend) -> Backend:
 
 def _native_graph(checkpoint: Checkpoint) -> Graph:
     graph = build_graph(checkpoint)
+    check_limits(checkpoint.name, graph)
     if checkpoint.foreign_tokenizer:
         raise UnsupportedError(
             f"{checkpoint.name}: the native backend lacks its tokenizer, {checkpoint.foreign_tokenizer}"
@@ -106,13 +105,13 @@ def _native_graph(checkpoint: Checkpoint) -> Graph:
 def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]:
     other = "llamacpp" if checkpoint.is_gguf else "torch"
     try:
-        _native_graph(checkpoint)
+        graph = _native_graph(checkpoint)
     except UnsupportedError as error:
         return other, str(error)
     if settings.device not in (None, "cpu") and other == "torch":
         return other, f"--device is {settings.device}"
     wants_native = settings.lora or settings.quantization or settings.device == "cpu" or settings.n_gpu_layers == 0
-    torch_refuses = other == "torch" and rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES
+    torch_refuses = other == "torch" and (graph.is_recurrent or rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES)
     if not wants_native and not torch_refuses and _has_gpu(other):
         return other, "there is a GPU"
     return "native", "the fastest on a CPU"

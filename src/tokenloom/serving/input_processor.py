@@ -23,6 +23,7 @@ from tokenloom.serving.constraint_builder import BuiltConstraints, ConstraintBui
 from tokenloom.serving.constructor_slots import ConstructorSlots
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
+from tokenloom.serving.resume_points import ResumePoints
 from tokenloom.serving.settings import EngineSettings
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -52,6 +53,7 @@ class InputProcessor:
         self.constructor_slots = ConstructorSlots(settings.watchdog_seconds)
         compiler = GrammarCompiler(tokenizer, settings.max_grammar_size, settings.max_grammar_seconds)
         self._constraints = ConstraintBuilder(tokenizer, chat, compiler)
+        self._resume_points = ResumePoints(tokenizer, chat) if traits.cache.needs_checkpoints else None
         self._kernels = LogitKernels.on(choose_instruction_set(settings.kernels))
         self._tokenizer = tokenizer
         self._chat = chat
@@ -98,7 +100,8 @@ class InputProcessor:
             num_echoed += len(text) * options.n
             validation.check_echo(num_echoed)
             offsets = None if options.prompt_alternatives is None else self.prompts.offsets_of(item, each.tokens)
-            prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets))
+            checkpoints = self._resume_points.find(item, each.tokens, options) if self._resume_points else {}
+            prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets, checkpoints))
         guard = self.constructor_slots.take if options.logits_processors else nullcontext
         request = Request(prompts, self._settings.max_num_seqs, guard)
         return Prepared(request, tuple(dict.fromkeys(ignored)), len(built[0].tokens))

@@ -19,7 +19,6 @@ from tokenloom.chat.template import Template
 from tokenloom.decoding.processor_loading import load_processors
 from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.loop import Engine
-from tokenloom.engine.page_pool import PagePool
 from tokenloom.engine.prefix_cache import PrefixCache
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.errors import RequestError, SetupError
@@ -57,6 +56,8 @@ class ModelLoader:
         checkpoint = replace(open_checkpoint(settings.model), wanted_context=settings.max_model_len)
         self._checkpoint = checkpoint
         generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
+        if suppressed := checkpoint.generation.get("suppress_tokens"):
+            generation["banned_tokens"] = suppressed
         self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | operators
         templates = _chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
@@ -104,7 +105,7 @@ class ModelLoader:
                 described["thinking_format"] or "none",
             )
         if not traits.supports_rollback:
-            log.info("This model is recurrent, so prefixes are not reused and speculation is off")
+            log.info("This model is recurrent, so on this backend prefixes are not reused and speculation is off")
         asked = settings.max_model_len or checkpoint.count("max_position_embeddings", traits.context)
         if traits.context < asked:
             message = "The context is lowered from %d to %d tokens, which the model and the memory allow"
@@ -132,14 +133,14 @@ class ModelLoader:
 
 def start_engine(backend: Backend, settings: EngineSettings, account: MemoryAccount) -> Engine:
     traits = backend.traits
-    pool = PagePool(traits.pages, traits.page_tokens)
+    layout = traits.cache
     if settings.prefix_cache_tokens is not None:
-        max_idle = pool.needed(settings.prefix_cache_tokens)
-    elif traits.page_bytes == 0 and traits.page_tokens >= traits.context:  # whole sequences, whose memory is taken
-        max_idle = pool.count
+        idle_tokens = settings.prefix_cache_tokens
+    elif layout.bytes_for(1) == 0 and layout.page_tokens >= traits.context:  # whole sequences, whose memory is taken
+        idle_tokens = layout.full.count * layout.page_tokens
     else:
-        max_idle = pool.needed(max(_USUAL_PREFIX_CACHE, traits.context))
-    scheduler = Scheduler(PrefixCache(pool, max_idle, traits.supports_rollback), settings.max_num_seqs)
+        idle_tokens = max(_USUAL_PREFIX_CACHE, traits.context)
+    scheduler = Scheduler(PrefixCache(layout, idle_tokens, traits.supports_rollback), settings.max_num_seqs)
     cost_model = StepCostModel(traits.min_step_rows)
     return Engine(backend, scheduler, cost_model, account, settings.max_queue, settings.watchdog_seconds)
 

@@ -1,19 +1,63 @@
-"""The architectures that the native backend runs: one file for each family, built from `layers.py`."""
+"""The architectures that the native backend runs: one file for each family, built from the parts in `layers/`."""
 
 from tokenloom.errors import UnsupportedError
-from tokenloom.models.architectures import gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3
+from tokenloom.models.architectures import (
+    gemma3,
+    gemma4,
+    glm4_moe_lite,
+    gpt_oss,
+    granite_hybrid,
+    lfm2,
+    lfm3,
+    llama,
+    ministral3,
+    mistral,
+    nemotron_h,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family
+from tokenloom.models.architectures.particular_settings import refuse_unimplemented
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
+from tokenloom.models.wrappers import text_model
 
-FAMILIES: list[Family] = [module.FAMILY for module in (gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3)]
+FAMILIES: list[Family] = [
+    gemma3.FAMILY,
+    gemma4.FAMILY,
+    glm4_moe_lite.FAMILY,
+    gpt_oss.FAMILY,
+    granite_hybrid.FAMILY,
+    lfm2.FAMILY,
+    lfm3.FAMILY,
+    llama.FAMILY,
+    ministral3.FAMILY,
+    mistral.FAMILY,
+    nemotron_h.FAMILY,
+    phi3.FAMILY,
+    qwen2.FAMILY,
+    qwen3.FAMILY,
+    qwen3_5.FAMILY,
+    qwen3_moe.FAMILY,
+    smollm3.FAMILY,
+]
 
 
 def build_graph(model: Checkpoint) -> Graph:
     """Raises UnsupportedError if another backend might run the model, and SetupError if the model is broken."""
+    model = text_model(model)
     model_type = str(model.config.get("model_type"))
-    for family in FAMILIES:
-        if model_type in family.model_types:
-            return family.build(GraphBuilder(family.unwrap(model).with_config(family.defaults)))
-    raise UnsupportedError(f"{model.name}: the architecture {model_type!r} is not supported by the native backend")
+    family = next((family for family in FAMILIES if model_type in family.model_types), None)
+    if family is None:
+        raise UnsupportedError(f"{model.name}: the architecture {model_type!r} is not supported by the native backend")
+    refuse_unimplemented(model, family.implements)
+    if model.is_gguf and family.gguf is not None:
+        model = family.gguf.complete(model).with_config({"rope_theta": 1e4})  # libllama's default, for every family
+    else:
+        model = family.normalize(model)
+    return family.build(GraphBuilder(model.with_config(family.defaults)))

@@ -8,15 +8,20 @@ from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
 
+Rewrite = Callable[[Checkpoint], Checkpoint]
+
 
 @dataclass(frozen=True)
 class GgufNames:
     """How a family's GGUF files differ from the usual ones, which `gguf/naming.py` describes."""
 
-    architecture: str  # the file's general.architecture
-    layer_tensors: Mapping[str, str] = field(default_factory=dict)  # from a name in `blk.N` to one in `model.layers.N`
+    architectures: tuple[str, ...]  # the file's general.architecture
+    # From a module's or a tensor's name in `blk.N` to one in `model.layers.N`; and the same outside the layers.
+    layer_tensors: Mapping[str, str] = field(default_factory=dict)
+    outer_tensors: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)  # from a key of the file to one of the config
     interleaves_rope: bool = False  # the converter has put the two dimensions that rotate together side by side
-    implied_config: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda config: {}  # what the file leaves unsaid
+    complete: Rewrite = lambda model: model  # adds to the config what the file leaves unsaid, or says otherwise
 
 
 @dataclass(frozen=True)
@@ -26,5 +31,6 @@ class Family:
     model_types: tuple[str, ...]  # as config.json names it
     build: Callable[[GraphBuilder], Graph]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', where they differ from Llama's
+    implements: tuple[str, ...] = ()  # of the settings in `particular_settings.py`
     gguf: GgufNames | None = None
-    unwrap: Callable[[Checkpoint], Checkpoint] = lambda model: model  # finds the text model inside a larger one
+    normalize: Rewrite = lambda model: model  # turns the other spellings of published repositories into one

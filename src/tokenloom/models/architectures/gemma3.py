@@ -1,7 +1,5 @@
 """Gemma 3's text model: a norm on each side of each branch, GeGLU, and mostly local attention."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.architectures.builder import GraphBuilder
@@ -15,8 +13,8 @@ from tokenloom.models.architectures.layers import (
     sliding_window,
 )
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.graph import Add, Graph, Scale
-from tokenloom.models.rope import RopeParameters, read_rope
+from tokenloom.models.graph import GELU, Add, Graph, Scale
+from tokenloom.models.rope import RopeParameters, read_rope, rope_settings
 
 _LAYERS_OF_27B = 62
 _LAYERS_OF_LONG_MODELS = (34, 48, _LAYERS_OF_27B)  # 4B, 12B and 27B
@@ -46,14 +44,14 @@ def build(graph: GraphBuilder) -> Graph:
             rope=local_rope if window else global_rope,
             window=window,
             scale=scale,
-            qk_norm=True,
+            norms_qk=True,
             norm_offset=offset,
             accumulate=False,
         )
         rms_norm(graph, f"{name}.post_attention_layernorm", "branch", "branch", offset=offset)
         graph.add(Add("residual", "branch"))
         rms_norm(graph, f"{name}.pre_feedforward_layernorm", "normed", "residual", offset=offset)
-        mlp(graph, f"{name}.mlp", "branch", "normed", gelu=True, accumulate=False)
+        mlp(graph, f"{name}.mlp", "branch", "normed", activation=GELU, accumulate=False)
         rms_norm(graph, f"{name}.post_feedforward_layernorm", "branch", "branch", offset=offset)
         graph.add(Add("residual", "branch"))
     rms_norm(graph, "model.norm", "normed", "residual", offset=offset)
@@ -62,37 +60,25 @@ def build(graph: GraphBuilder) -> Graph:
 
 def _rope(graph: GraphBuilder, layer_type: str, older_settings: dict[str, Any]) -> RopeParameters:
     """Newer configs have rope settings for each type of layer; older ones have separate keys."""
-    stated = (graph.model.config.get("rope_parameters") or {}).get(layer_type) or {}
-    return read_rope(graph.model, graph.head_size, older_settings | stated)
+    return read_rope(graph.model, graph.head_size, older_settings | rope_settings(graph.model, layer_type))
 
 
-def _text_model(model: Checkpoint) -> Checkpoint:
-    """The larger models come wrapped together with a vision tower."""
-    config = model.config.get("text_config")
-    if not isinstance(config, dict):
-        return model
-    tensors = {
-        name.replace("model.language_model.", "model.").removeprefix("language_model."): tensor
-        for name, tensor in model.tensors.items()
-    }
-    return replace(model, config=config, tensors=tensors)
-
-
-def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+def _complete_gguf(model: Checkpoint) -> Checkpoint:
     """The file lacks the scale of the scores. One model has its own, and libllama too tells that one by its depth.
 
     Ollama's files may also lack the base and the stretch of the global layers' positions.
     """
+    config = model.config
     is_27b = config.get("num_hidden_layers") == _LAYERS_OF_27B
-    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-    implied = {"query_pre_attn_scalar": scalar, "rope_theta": config.get("rope_theta", 1e6)}
+    scalar = model.count("hidden_size") // model.count("num_attention_heads") if is_27b else model.count("head_dim")
+    implied: dict[str, Any] = {"query_pre_attn_scalar": scalar, "rope_theta": config.get("rope_theta", 1e6)}
     if config.get("num_hidden_layers") in _LAYERS_OF_LONG_MODELS and not config["rope_scaling"]:
         implied["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
-    return implied
+    return model.with_config({}, implied)
 
 
 FAMILY = Family(
-    ("gemma3_text", "gemma3"),
+    ("gemma3_text",),
     build,
     defaults={
         "vocab_size": 262208,
@@ -104,13 +90,13 @@ FAMILY = Family(
         "tie_word_embeddings": True,
     },
     gguf=GgufNames(
-        "gemma3",
+        ("gemma3",),
         layer_tensors={
             "post_attention_norm": "post_attention_layernorm",
             "ffn_norm": "pre_feedforward_layernorm",
             "post_ffw_norm": "post_feedforward_layernorm",
         },
-        implied_config=_implied_by_gguf,
+        complete=_complete_gguf,
     ),
-    unwrap=_text_model,
+    implements=("query_pre_attn_scalar",),
 )

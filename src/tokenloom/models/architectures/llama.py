@@ -20,4 +20,4 @@ def build(graph: GraphBuilder) -> Graph:
     return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-FAMILY = Family(("llama",), build, gguf=GgufNames("llama", interleaves_rope=True))
+FAMILY = Family(("llama",), build, gguf=GgufNames(("llama",), interleaves_rope=True))

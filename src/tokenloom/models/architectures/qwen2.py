@@ -23,4 +23,6 @@ def build(graph: GraphBuilder) -> Graph:
     return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-FAMILY = Family(("qwen2",), build, defaults={"sliding_window": 4096, "max_window_layers": 28}, gguf=GgufNames("qwen2"))
+FAMILY = Family(
+    ("qwen2",), build, defaults={"sliding_window": 4096, "max_window_layers": 28}, gguf=GgufNames(("qwen2",))
+)

@@ -22,7 +22,7 @@ def build(graph: GraphBuilder) -> Graph:
             layer=layer,
             rope=rope,
             window=window,
-            qk_norm=True,
+            norms_qk=True,
             accumulate=True,
         )
         rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
@@ -35,5 +35,5 @@ FAMILY = Family(
     ("qwen3",),
     build,
     defaults={"sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
-    gguf=GgufNames("qwen3"),
+    gguf=GgufNames(("qwen3",)),
 )

@@ -2,9 +2,19 @@
 
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
-from tokenloom.models.architectures.layers import attention, embedding, late_window, lm_head, mlp, moe, rms_norm
+from tokenloom.models.architectures.layers import (
+    attention,
+    embedding,
+    expert_weights,
+    late_window,
+    lm_head,
+    mlp,
+    moe,
+    rms_norm,
+    router_scores,
+)
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.graph import Graph
+from tokenloom.models.graph import Graph, Router
 from tokenloom.models.rope import read_rope
 
 
@@ -23,16 +33,25 @@ def build(graph: GraphBuilder) -> Graph:
             layer=layer,
             rope=rope,
             window=window,
-            qk_norm=True,
+            norms_qk=True,
             accumulate=True,
         )
         rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
         if _has_experts(graph.model, layer):
-            moe(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+            _experts(graph, f"{name}.mlp")
         else:
             mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
     rms_norm(graph, "model.norm", "normed", "residual")
     return graph.finish("normed", lm_head(graph, table), rope.context)
+
+
+def _experts(graph: GraphBuilder, name: str) -> None:
+    model = graph.model
+    count = model.count("num_local_experts" if "num_local_experts" in model.config else "num_experts")
+    router_scores(graph, f"{name}.gate", "normed", count)
+    router = Router(model.count("num_experts_per_tok"), normalize=bool(model.config.get("norm_topk_prob")))
+    experts = expert_weights(graph, f"{name}.experts", count, model.count("moe_intermediate_size"))
+    moe(graph, "residual", "normed", router, experts, accumulate=True)
 
 
 def _has_experts(model: Checkpoint, layer: int) -> bool:
@@ -45,5 +64,5 @@ FAMILY = Family(
     ("qwen3_moe",),
     build,
     defaults={"sliding_window": 4096, "max_window_layers": 0},
-    gguf=GgufNames("qwen3moe", implied_config=lambda config: {"norm_topk_prob": True}),
+    gguf=GgufNames(("qwen3moe",), complete=lambda model: model.with_config({"norm_topk_prob": True})),
 )

@@ -43,5 +43,5 @@ FAMILY = Family(
     ("smollm3",),
     build,
     defaults={"rope_theta": 2e6, "tie_word_embeddings": True},
-    gguf=GgufNames("smollm3", interleaves_rope=True),
+    gguf=GgufNames(("smollm3",), interleaves_rope=True),
 )

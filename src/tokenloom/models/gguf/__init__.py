@@ -8,18 +8,19 @@ from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 
 _SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+    "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
 
 
 def read_gguf(name: str, path: Path) -> Checkpoint:
     files, metadata, tensors = read_parts(path)
     vocabulary = GgufVocabulary(name, metadata)
-    config, tensors = translate(metadata, tensors)
+    config, tensors, unknown_keys = translate(metadata, tensors)
     templates = {
         "default": metadata.get("tokenizer.chat_template"),
         "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
@@ -34,11 +35,8 @@ def read_gguf(name: str, path: Path) -> Checkpoint:
         chat_templates={key: source for key, source in templates.items() if isinstance(source, str)},
         named_tokens=vocabulary.named_tokens(),
         end_tokens=vocabulary.end_tokens(),
-        generation={
-            ours: metadata[key]
-            for theirs, ours in _SAMPLING.items()
-            if (key := f"general.sampling.{theirs}") in metadata
-        },
+        generation={ours: metadata[theirs] for theirs, ours in _SAMPLING.items() if theirs in metadata},
         is_gguf=True,
+        unknown_gguf_keys=unknown_keys,
         foreign_tokenizer=vocabulary.foreign_kind,
     )

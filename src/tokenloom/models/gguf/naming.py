@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.models.architectures import FAMILIES
 from tokenloom.models.architectures.family import GgufNames
@@ -34,14 +33,37 @@ _SETTINGS = {
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_gating_func": "scoring_func",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "nextn_predict_layers": "num_nextn_predict_layers",
 }
+_SCORING = {0: None, 1: "softmax", 2: "sigmoid"}
 _ROPE = {
     "type": "rope_type",
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_ext_factor": "extrapolation_factor",
 }
+# Keys that are read below, that the tensors' shapes repeat, or that concern only images, sound or pooling.
+_OTHER_KEYS = re.compile(
+    r"rope\.(dimension_count|dimension_sections|scale_linear|scaling\.finetuned)"
+    r"|attention\.(sliding_window_pattern|value_length|value_length_swa)"
+    r"|vocab_size|leading_dense_block_count|tensor_data_layout|pooling_type|.*_token_id"
+    r"|(vision|audio|mm|classifier)\..*"
+)
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _INNER = {
     "attn_norm": "input_layernorm",
@@ -55,37 +77,55 @@ _INNER = {
 }
 
 
-def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config and the tensors that the same model would have in transformers' format."""
+class Translation(NamedTuple):
+    """What the same model would have in transformers' format."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    unknown_keys: tuple[str, ...]  # of the file's architecture, apart from those that are 0 or false
+
+
+def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Translation:
     architecture = str(metadata.get("general.architecture"))
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    config: dict[str, Any] = {"sliding_window": None, "tie_word_embeddings": True}
-    config |= {ours: own[theirs] for theirs, ours in _SETTINGS.items() if theirs in own}
-    config["model_type"], names = _family(architecture, config)
+    prefix = f"{architecture}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    model_type, names = _family(architecture, own)
+    settings = {**_SETTINGS, **names.settings}
+    config: dict[str, Any] = {"model_type": model_type, "sliding_window": None, "tie_word_embeddings": True}
+    config |= {ours: own[theirs] for theirs, ours in settings.items() if theirs in own}
     config["vocab_size"] = tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None
     config["rope_scaling"] = _rope_scaling(own, tensors)
+    if type(scoring := config.get("scoring_func")) is int:
+        config["scoring_func"] = _SCORING.get(scoring, f"expert_gating_func {scoring}")
+    if type(layers := own.get("block_count")) is int and type(drafting := own.get("nextn_predict_layers")) is int:
+        config["num_hidden_layers"] = layers - drafting
     if _has_usable_sizes(config):
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
         config.setdefault("num_key_value_heads", config["num_attention_heads"])
         if type(rotated := own.get("rope.dimension_count")) is int:
             config["partial_rotary_factor"] = (rotated + 0.5) / config["head_dim"]  # the half survives rounding down
-        config |= names.implied_config(config)
-    config.setdefault("rope_theta", 1e4)
     pattern = own.get("attention.sliding_window_pattern")
     if isinstance(pattern, list):
         config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     elif pattern:
         config["sliding_window_pattern"] = pattern
-    return config, _renamed(tensors, names, config.get("head_dim"))
+
+    known = {*settings, *(f"rope.scaling.{key}" for key in _ROPE)}
+    if own.get("rope.scaling.attn_factor") == 1 or "rope_factors_long.weight" in tensors:
+        known.add("rope.scaling.attn_factor")
+    unknown = [
+        prefix + key for key, value in own.items() if value and key not in known and not _OTHER_KEYS.fullmatch(key)
+    ]
+    return Translation(config, _renamed(tensors, names, config.get("head_dim")), tuple(unknown))
 
 
-def _family(architecture: str, config: Mapping[str, Any]) -> tuple[str, GgufNames]:
+def _family(architecture: str, own: Mapping[str, Any]) -> tuple[str, GgufNames]:
     """The model_type and the names. A type that is not ours is marked, lest it happen to equal one that is."""
-    is_mixtral = architecture == "llama" and config.get("num_experts")
+    is_mixtral = architecture == "llama" and own.get("expert_count")
     for family in FAMILIES:
-        if family.gguf is not None and family.gguf.architecture == architecture and not is_mixtral:
+        if family.gguf is not None and architecture in family.gguf.architectures and not is_mixtral:
             return family.model_types[0], family.gguf
-    return f"{architecture} (GGUF)", GgufNames(architecture)
+    return f"{architecture} (GGUF)", GgufNames((architecture,))
 
 
 def _has_usable_sizes(config: Mapping[str, Any]) -> bool:
@@ -97,7 +137,7 @@ def _has_usable_sizes(config: Mapping[str, Any]) -> bool:
 
 
 def _rope_scaling(own: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-    rope = {}
+    rope = {"factor": own["rope.scale_linear"]} if own.get("rope.scale_linear") else {}  # in early files
     for theirs, ours in _ROPE.items():
         if (value := own.get(f"rope.scaling.{theirs}")) not in (None, "none", 0):
             rope[ours] = value
@@ -112,30 +152,33 @@ def _rope_scaling(own: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict
 
 
 def _renamed(tensors: Mapping[str, Tensor], names: GgufNames, head_size: Any) -> dict[str, Tensor]:
+    outer = {**_OUTER, **names.outer_tensors}
     inner = {**_INNER, **names.layer_tensors}
     renamed = {}
     for name, tensor in tensors.items():
-        module, _, suffix = name.rpartition(".")
-        if module in _OUTER:
-            name = f"{_OUTER[module]}.{suffix}"
-        elif (found := re.fullmatch(r"blk\.(\d+)\.(\w+)", module)) and found[2] in inner:
-            is_stack = name.endswith("_exps.weight")  # transformers gives stacked experts no suffix
-            name = f"model.layers.{found[1]}.{inner[found[2]]}"
-            if not is_stack:
-                name += f".{suffix}"
-            if names.interleaves_rope and found[2] in ("attn_q", "attn_k"):
+        layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        if layer is None:
+            name = _new_name(name, outer) or name
+        elif new_name := _new_name(layer[2], inner):
+            name = f"model.layers.{layer[1]}.{new_name}"
+            if names.interleaves_rope and layer[2].startswith(("attn_q.", "attn_k.")):
                 tensor = _halves_apart(tensor, head_size)
         renamed[name] = replace(tensor, name=name)
     return renamed
+
+
+def _new_name(name: str, table: Mapping[str, str]) -> str | None:
+    """The table has either the whole name, or its module's."""
+    module, _, suffix = name.rpartition(".")
+    if name in table or module not in table:
+        return table.get(name)
+    is_stack = name.endswith("_exps.weight")  # transformers gives stacked experts no suffix
+    return table[module] if is_stack else f"{table[module]}.{suffix}"
 
 
 def _halves_apart(tensor: Tensor, head_size: Any) -> Tensor:
     """These files put the two dimensions that rotate together side by side. We want them half a head apart."""
     if type(head_size) is not int or head_size < 2 or head_size % 2 or tensor.shape[0] % head_size:
         return tensor  # the architecture is going to refuse its shape
-
-    def read(offset: int, size: int) -> NDArray[np.uint8]:
-        pairs = tensor.read().reshape(tensor.shape[0] // head_size, head_size // 2, 2, -1)
-        return pairs.swapaxes(1, 2).ravel()[offset : offset + size]
-
-    return replace(tensor, source=read, offset=0)
+    order = np.arange(tensor.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+    return replace(tensor.take_rows(order.tolist()), whole_rows=0, picked_rows=())  # now it is as in transformers

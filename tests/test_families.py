@@ -1,0 +1,187 @@
+"""Hybrid, sliding and latent families against transformers: from safetensors, and as llama.cpp converts them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from support import families, models
+from support.families import FAMILIES, TOKENS, assert_close, edit_config
+from tokenloom import _kernels
+from tokenloom.backends.packing import packed_bytes
+from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.models.architectures import build_graph
+
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+PIXTRAL = {"model_type": "mistral3", "image_token_index": 999, "vision_config": VISION | {"model_type": "pixtral"}}
+VARIANTS = {
+    "qwen3.5 with vision": families.QWEN | {"wrapper": {"model_type": "qwen3_5", "vision_config": QWEN_VISION}},
+    "gemma4 with vision": families.GEMMA_E2B | {"wrapper": {"model_type": "gemma4", "vision_config": VISION}},
+    "ministral3 with vision": families.MINISTRAL | {"wrapper": PIXTRAL},
+    "mistral small 3": {"kind": "mistral", "sliding_window": None, "wrapper": PIXTRAL | {"tie_word_embeddings": False}},
+    "qwen3.5 in bf16, with biases": families.QWEN
+    | {"dtype": "bfloat16", "attention_bias": True, "linear_conv_kernel_dim": 2},
+    "gpt-oss with a low limit": families.GPT_OSS | {"swiglu_limit": 0.5, "swiglu_alpha": 1.2, "dtype": "bfloat16"},
+    "lfm2 with biases": FAMILIES["lfm2"] | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm3 without gates or extra norms": FAMILIES["lfm3"] | {"use_attention_gate": False, "use_sandwich_norm": False},
+    "granite with rope, biases and step limits": families.GRANITE
+    | {"position_embedding_type": "rope", "mamba_proj_bias": True, "time_step_limit": (1.1, 1.5)},
+    "granite with no attention": families.GRANITE | {"layer_types": ["linear_attention"] * 3},
+    "nemotron with wide experts": FAMILIES["nemotron moe"] | {"moe_latent_size": None, "norm_topk_prob": False},
+    "glm with plain queries and yarn": families.GLM
+    | {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "n_shared_experts": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers_on_every_instruction_set(family, tiny_family):
+    folder, expected = tiny_family(family)
+    for name in _kernels.instruction_sets():
+        got = models.logits_of(models.native(folder, instruction_set=name), TOKENS, 77)
+        assert_close(got, expected, 0.04 if "mxfp4" in family and name != "portable" else 0.002)  # 8-bit inputs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantized_it_stays_close_and_has_the_same_bits_in_any_chunks_on_any_threads(family, tiny_family):
+    folder, expected = tiny_family(family)
+    whole = models.logits_of(models.native(folder, "q8_0", threads=1), TOKENS)
+    assert_close(whole, expected, 0.16)  # random models are touchy: with such weights, transformers strays by 0.11
+    backend = models.native(folder, "q8_0", threads=3)
+    assert np.array_equal(models.logits_of(backend, TOKENS, 101), whole)
+    assert np.array_equal(models.logits_of(backend, TOKENS[:90], 1), whole[:90])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_wrappers_and_rarer_settings_match_transformers(variant, tmp_path):
+    expected = models.reference_logits(models.save_tiny(tmp_path, **VARIANTS[variant]), TOKENS)
+    assert_close(models.logits_of(models.native(tmp_path), TOKENS), expected)
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def as_published(family, config):
+    """The config as the first repositories spell it, which is also what llama.cpp's converter reads."""
+    if family.startswith("gemma4"):
+        config = without(config, "per_layer_config") | {"global_head_dim": 56}
+        return config | {"num_global_key_value_heads": 1 if config["attention_k_eq_v"] else None}
+    if family.startswith("granite"):
+        names = {"linear_attention": "mamba", "full_attention": "attention"}
+        return config | {"layer_types": [names.get(kind, kind) for kind in config["layer_types"]]}
+    if family.startswith("nemotron"):
+        letters = {
+            "linear_attention": "M",
+            "mamba": "M",
+            "full_attention": "*",
+            "attention": "*",
+            "mlp": "-",
+            "moe": "E",
+        }
+        pattern = "".join(letters[kind] for kind in config["layers_block_type"])
+        config = without(config, "layers_block_type", *(() if "E" in pattern else ("num_experts_per_tok",)))
+        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    if family == "lfm2":
+        return without(config, "intermediate_size") | {"block_ff_dim": config["intermediate_size"]}
+    if family == "glm":
+        return config | {"num_nextn_predict_layers": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
+    return config
+
+
+def published_copy(family, folder, target):
+    """With tensors that repositories have and transformers passes over: an MTP layer, and unused keys."""
+    shutil.copytree(folder, target)
+    edit_config(target, lambda config: as_published(family, config))
+    weights = load_file(target / "model.safetensors")
+    if family == "glm":
+        weights |= {name.replace(".2.", ".3.", 1): value for name, value in weights.items() if ".layers.2." in name}
+    if family == "gemma4 e2b":
+        weights["model.layers.4.self_attn.k_proj.weight"] = weights["model.layers.0.self_attn.k_proj.weight"]
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
+    return target
+
+
+@pytest.mark.parametrize("family", ["gemma4 e2b", "gemma4 moe", "granite", "nemotron", "lfm2", "glm"])
+def test_the_published_spelling_gives_the_same_logits(family, tiny_family, tmp_path):
+    folder, _ = tiny_family(family)
+    published = published_copy(family, folder, tmp_path / "published")
+    assert np.array_equal(*(models.logits_of(models.native(each), TOKENS[:99]) for each in (folder, published)))
+
+
+@pytest.fixture(scope="module")
+def converted(tiny_family, tmp_path_factory):
+    """Each family's GGUF file. `make test-extras` fetches llama.cpp's source. That does not know LFM3."""
+    root = tmp_path_factory.mktemp("converted")
+    folders = {name: published_copy(name, tiny_family(name)[0], root / name) for name in FAMILIES if name != "lfm3"}
+    edit_config(
+        folders["gemma4 12b"],
+        lambda config: config | {"architectures": ["Gemma4ForCausalLM"], "moe_intermediate_size": 1},
+    )
+    script = Path(__file__).parent / "support/convert.py"
+    done = subprocess.run(
+        [sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], "f32", *folders.values()], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    return {name: folder / "model-f32.gguf" for name, folder in folders.items()}
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "lfm3"])
+def test_a_converted_family_matches_transformers(family, converted, tiny_family):
+    backend = models.native(converted[family], instruction_set="portable")
+    assert_close(models.logits_of(backend, TOKENS), tiny_family(family)[1])
+
+
+def test_mxfp4_keeps_its_size(tiny_family):
+    stored, plain = (build_graph(models.checkpoint(tiny_family(name)[0])) for name in ("gpt-oss mxfp4", "gpt-oss"))
+    experts = 3 * 5 * 3 * 96 * 160
+    assert packed_bytes(stored, "none") - experts * 17 // 32 == pytest.approx(
+        4 * (2 * 300 * 96 + 3 * (16 * 24 + 5) * 96)
+    )
+    assert packed_bytes(plain, "q8_0") < packed_bytes(plain, "none") / 3
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "error"),
+    [
+        ("qwen3.5", {"attn_output_gate": False}, UnsupportedError),
+        ("qwen3.5", {"final_logit_softcapping": 30.0}, UnsupportedError),
+        ("qwen3.5", {"layer_types": ["indexed_attention"] * 5}, UnsupportedError),
+        ("qwen3.5 moe", {"routed_scaling_factor": 2.5}, UnsupportedError),
+        ("qwen3.5 moe", {"scoring_func": "sigmoid"}, UnsupportedError),
+        ("gemma4 e2b", {"use_bidirectional_attention": "all"}, UnsupportedError),
+        ("gemma4 e2b", {"per_layer_config": {"2": {"sliding_window": 4}}}, UnsupportedError),
+        ("gemma4 e2b", {"per_layer_config": [1]}, SetupError),
+        ("gemma4 moe", {"hidden_activation": "gelu"}, UnsupportedError),
+        ("lfm2", {"residual_multiplier": 0.5}, UnsupportedError),
+        ("granite", {"position_embedding_type": "alibi"}, UnsupportedError),
+        ("granite", {"time_step_limit": [1]}, SetupError),
+        ("nemotron", {"mlp_hidden_act": "gelu"}, UnsupportedError),
+        ("nemotron", {"sliding_window": 8}, UnsupportedError),
+        ("glm", {"topk_method": "greedy"}, UnsupportedError),
+        ("glm", {"kv_lora_rank": "wide"}, SetupError),
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(family, change, error, tiny_family):
+    model = models.checkpoint(tiny_family(family)[0]).with_config({}, change)
+    with pytest.raises(error, match=next(iter(change))):
+        build_graph(model)

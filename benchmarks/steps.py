@@ -4,7 +4,7 @@ import argparse
 import time
 
 from tokenloom.backends.native import NativeBackend
-from tokenloom.backends.protocol import Capacity, Span
+from tokenloom.backends.protocol import Capacity, Span, StateSpan
 from tokenloom.models.architectures import build_graph
 from tokenloom.models.graph import Linear
 from tokenloom.models.locate import open_checkpoint
@@ -22,15 +22,20 @@ def main() -> None:
     graph = build_graph(open_checkpoint(given.model))
     backend = NativeBackend(graph, Capacity(), given.quantization, given.threads, given.kernels)
     inner = sum(matrix.size for op in graph.operations if isinstance(op, Linear) for matrix in op.targets.values())
-    pages = list(range((given.depth + max(given.rows)) // backend.traits.cache.page_tokens + 1))
-    for page in pages:
-        backend.copy_page(pages[-1] + 1, page)  # so that they are real memory
+    pages = list(range(backend.traits.cache.pages_for(given.depth + max(given.rows))))
+
+    def span(start: int, rows: int) -> Span:
+        state = StateSpan(0, start, start + rows)
+        return Span(list(range(rows)), start, pages, rows, window_pages=pages, state=state)
+
+    for start in range(0, given.depth, 256):  # so that the cache is real memory
+        backend.forward([span(start, min(256, given.depth - start))])
     print(f"{backend.traits.description}\nrows  layers ms  head ms  G multiply-adds/s in the layers")
     for rows in given.rows:
         layers, head = [], []
         for _ in range(15 if rows < 32 else 5):
             started = time.perf_counter()
-            output = backend.forward([Span(list(range(rows)), given.depth, pages, rows)])
+            output = backend.forward([span(given.depth, rows)])
             layers.append(time.perf_counter() - started)
             output.logits(0, rows)
             head.append(time.perf_counter() - started - layers[-1])

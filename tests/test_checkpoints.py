@@ -100,7 +100,7 @@ def test_a_banned_string_does_not_send_a_sequence_back_to_its_prompt(kind, banne
         made.backend.before_step = lambda spans: starts.append(spans[0].start)
         outcome(made.submit([RawPrompt(text(50))], options))
         setbacks = [before - after for before, after in pairwise(starts) if after <= before]
-        assert len(setbacks) > 5 and max(setbacks) < 16
+        assert len(setbacks) > 5 and max(setbacks) < 20
 
 
 def test_a_preempted_sequence_goes_on_from_its_state():

@@ -4,6 +4,8 @@ import json
 import logging
 import shutil
 import struct
+from contextlib import nullcontext
+from pathlib import Path
 
 import gguf
 import huggingface_hub
@@ -20,7 +22,9 @@ from support.server import serving
 from tokenloom import LLM
 from tokenloom.backends.protocol import Capacity
 from tokenloom.cli import main
-from tokenloom.errors import SetupError
+from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.models.architectures import build_graph, gemma3
+from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
@@ -262,5 +266,31 @@ def test_a_chat_gets_the_one_bos_that_the_file_asks_for(instant, tmp_path, own_b
 )
 def test_gemma_3_from_ollama_gets_its_positions(stated, theta, factor):
     own = {"embedding_length": 64, "attention.head_count": 2, **stated}
-    config, _ = translate({"general.architecture": "gemma3"} | {f"gemma3.{key}": own[key] for key in own}, {})
+    stored = translate({"general.architecture": "gemma3"} | {f"gemma3.{key}": own[key] for key in own}, {})
+    config = gemma3.FAMILY.gguf.complete(Checkpoint("gemma", Path(), stored.config, {}, (), "")).config
     assert (config["rope_theta"], (config["rope_scaling"] or {}).get("factor")) == (theta, factor)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [
+        ("attention.indexer.top_k", 2048, "llama.attention.indexer.top_k"),
+        ("rope.scaling.attn_factor", 0.5, "llama.rope.scaling.attn_factor"),
+        ("logit_scale", 8, "logits_scaling"),
+        ("rope.scaling.attn_factor", 1, None),
+        ("attention.indexer.top_k", 0, None),
+        ("vision.block_count", 27, None),
+    ],
+)
+def test_a_key_that_would_change_the_arithmetic_is_refused_by_name(tiny, tmp_path, monkeypatch, key, value, named):
+    real = gguf.GGUFWriter.add_block_count
+    with_key = lambda writer, count: (real(writer, count), writer.add_float32(f"llama.{key}", value))  # noqa: E731
+    monkeypatch.setattr(gguf.GGUFWriter, "add_block_count", with_key)
+    model = models.checkpoint(write_gguf(tiny, tmp_path / "a.gguf"))
+    with pytest.raises(UnsupportedError, match=named) if named else nullcontext():
+        assert build_graph(model).operations
+
+
+def test_gpt_oss_goes_on_after_the_end_of_a_message():
+    metadata = {"model": "gpt2", "pre": "gpt-4o", "tokens": ["a", "<|end|>", "<|return|>", "<|call|>"]}
+    assert GgufVocabulary("model", metadata).end_tokens() == (2, 3)

@@ -119,3 +119,18 @@ def test_a_preempted_sequence_goes_on_from_its_state():
 def test_gemma_4_26b_needs_under_a_gibibyte_for_32_000_tokens():
     layout = CacheLayout(32, PoolSize(9999, 32 * 20 << 10), PoolSize(9999, 32 * 200 << 10), window=1024, max_rollback=8)
     assert layout.bytes_for(32_000) / 2**30 == pytest.approx(0.82, abs=0.01) and layout.checkpoint_interval > 32_000
+
+
+@every_kind
+def test_with_no_prefix_cache_siblings_still_share_their_prompt_and_nothing_is_kept(kind):
+    with hybrid(kind, idle=0) as made:
+        outcome(made.submit([RawPrompt(text(200))], Options(max_tokens=20, ignore_eos=True, n=4)))
+        assert sum(made.backend.steps) <= 200 + 4 * (6 + 20)
+        assert not any(pool.num_taken for pool in made.scheduler.cache.pools.values())
+
+
+def test_the_prefix_caches_size_bounds_the_windows_that_are_kept():
+    with hybrid("window", window=400, idle=50) as made:
+        for letter in (1, 4, 5, 6):
+            cached(made, text(150, letter))
+        assert 0 < made.scheduler.cache.pools[PageKind.WINDOW].num_taken <= 50

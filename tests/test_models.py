@@ -179,3 +179,9 @@ def test_a_model_too_large_for_memory_is_refused(good, monkeypatch, capsys):
     monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda: 1 << 20)
     assert main(["serve", str(good), "--port", "0"]) == 1
     assert "GB of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("window", "slides"), [(1023, True), (1024, False)])
+def test_a_window_as_long_as_the_context_is_a_full_cache(window, slides, tmp_path):
+    models.save_tiny(tmp_path, "phi3", sliding_window=window)
+    assert models.native(tmp_path).traits.cache.needs_checkpoints == slides

@@ -57,7 +57,7 @@ class CacheLayout:
 
     def checkpoints_for(self, tokens: int) -> int:
         """How many checkpoints go with a prefix cache of this size."""
-        return _LEAST_CHECKPOINTS + 2 * tokens // self.checkpoint_interval if tokens else 0
+        return _LEAST_CHECKPOINTS + 2 * tokens // self.checkpoint_interval
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)

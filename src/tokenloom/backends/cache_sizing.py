@@ -13,10 +13,12 @@ _MOST_CHECKPOINTS = 4096
 
 
 def fit_cache(
-    capacity: Capacity, model_context: int, page_bytes: Mapping[PageKind, int], window: int
+    capacity: Capacity, context: int, page_bytes: Mapping[PageKind, int], window: int
 ) -> tuple[CacheLayout, int]:
-    """The layout and the context. A page takes no memory until it is used, so each kind may have room for the lot."""
-    context = min(capacity.context or model_context, model_context)
+    """The layout, and as much of the context as fits.
+
+    A page takes no memory until it is used, so each kind has ids enough to use all of the memory by itself.
+    """
     pages = capacity.pages(context, PAGE_TOKENS)
     full, windows, states = (PoolSize(0, page_bytes[kind]) for kind in PageKind)
     layout = CacheLayout(PAGE_TOKENS, full, windows, states, window, MAX_ROLLBACK)

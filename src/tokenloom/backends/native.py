@@ -10,6 +10,7 @@ from tokenloom.backends import machine
 from tokenloom.backends.cache_sizing import fit_cache
 from tokenloom.backends.lowering import Lowering
 from tokenloom.backends.packing import Weights
+from tokenloom.backends.passes import drop_needless_windows
 from tokenloom.backends.protocol import Capacity, Span, StepOutput, Traits
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.cache_layout import PageKind
@@ -58,6 +59,8 @@ class NativeBackend:
         cpu = _kernels.Cpu(self._runtime.pool, instruction_set)
         weights = Weights(cpu, self._threads, graph, quantization, progress)
 
+        context = min(capacity.context or graph.context, graph.context)
+        graph = drop_needless_windows(graph, context)
         self._cache = _kernels.Cache()
         self._program = _kernels.Program(cpu, self._cache)
         self._result = Lowering(self._program, self._cache, weights).run(graph)
@@ -65,7 +68,7 @@ class NativeBackend:
 
         page_bytes = {kind: self._cache.page_bytes(_kernels.PageKind(kind)) for kind in PageKind}
         window = max((op.cache.window for op in graph.operations if isinstance(op, StoreKV)), default=0)
-        layout, context = fit_cache(capacity, graph.context, page_bytes, window)
+        layout, context = fit_cache(capacity, context, page_bytes, window)
         for kind, size in layout.pools.items():
             self._cache.reserve(_kernels.PageKind(kind), size.count)
         self.traits = Traits(

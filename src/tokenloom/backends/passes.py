@@ -20,6 +20,17 @@ def drop_unwanted_rows(graph: ops.Graph) -> ops.Graph:
     return replace(graph, operations=[*operations[:cut], ops.KeepWanted(tuple(sorted(live))), *operations[cut:]])
 
 
+def drop_needless_windows(graph: ops.Graph, context: int) -> ops.Graph:
+    """A window as long as the context never slides, as in Phi-4-mini. Full pages can be reused at any position."""
+    operations = [
+        replace(op, cache=replace(op.cache, window=0))
+        if isinstance(op, ops.StoreKV | ops.Attention) and op.cache.window >= context
+        else op
+        for op in graph.operations
+    ]
+    return replace(graph, operations=operations)
+
+
 def _buffers_of(op: ops.Operation) -> tuple[set[str], set[str]]:
     """The buffers that an operation reads, and those that it writes."""
     match op:

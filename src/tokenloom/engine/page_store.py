@@ -18,8 +18,8 @@ class PageStore:
     def __init__(self, layout: CacheLayout, idle_tokens: int) -> None:
         self.pools = PagePools(layout)
         self.tree = PrefixTree(layout.page_tokens)
-        self.max_idle = layout.pages_for(idle_tokens)
-        self.max_checkpoints = layout.checkpoints_for(idle_tokens)
+        self._max_idle = layout.pages_for(idle_tokens)
+        self._max_checkpoints = layout.checkpoints_for(idle_tokens)
         self._clock = count()
         # Each with the time of its last use, oldest first. A page always comes before its parent.
         self._idle: dict[Page, int] = {}
@@ -83,7 +83,7 @@ class PageStore:
             page.checkpoints += 1
         self._anchored.setdefault(checkpoint.anchor, []).append(checkpoint)
         self.touch(checkpoint)
-        if len(self._checkpoints) > self.max_checkpoints:
+        if len(self._checkpoints) > self._max_checkpoints:
             self.drop(next(iter(self._checkpoints)))
 
     def touch(self, checkpoint: Checkpoint) -> None:
@@ -101,22 +101,22 @@ class PageStore:
         anchored.remove(checkpoint)
         if not anchored:
             del self._anchored[checkpoint.anchor]
-            self.tree.prune(checkpoint.anchor)
 
     def evict(self, page: Page) -> None:
         """Forgets an idle page, and the checkpoints that follow from it."""
-        for checkpoint in list(self.checkpoints_at(page)):
-            self.drop(checkpoint)
+        self._drop_all_at(page)
         del self._idle[page]
-        parent = page.parent
-        self.tree.remove(page)
-        if parent is not None and parent not in self._anchored:
-            self.tree.prune(parent)
+        if (root := self.tree.remove(page)) is not None:
+            self._drop_all_at(root)
         self.pools[PageKind.FULL].put(page.id)
 
     def trim(self) -> None:
-        while len(self._idle) > self.max_idle:
+        """Keeps no more idle pages than `idle_tokens` fill, of either kind."""
+        while len(self._idle) > self._max_idle:
             self.evict(next(iter(self._idle)))
+        windows = self.pools[PageKind.WINDOW]
+        while windows.num_taken - windows.num_used > self._max_idle:
+            self._evict_oldest(PageKind.WINDOW)
 
     def evict_all(self) -> None:
         while self._idle or self._checkpoints:
@@ -130,6 +130,10 @@ class PageStore:
             self.evict(page)
         else:
             assert checkpoint is not None, "there was room"
+            self.drop(checkpoint)
+
+    def _drop_all_at(self, anchor: Page) -> None:
+        for checkpoint in list(self.checkpoints_at(anchor)):
             self.drop(checkpoint)
 
     def _free_if_unheld(self, page: WindowPage) -> None:

@@ -116,8 +116,6 @@ class PrefixCache:
     def begin_step(self, table: PageTable, next_base: int, wanted: Mapping[int, CheckpointReason]) -> None:
         """`wanted` has checkpoints from `table.base` to `next_base`. They are taken as far as there is room."""
         table.next_base = next_base
-        if not self.store.max_checkpoints:
-            return
         for position, reason in sorted(wanted.items()):
             if position < table.last_checkpoint + _WORTH_A_CHECKPOINT:
                 continue

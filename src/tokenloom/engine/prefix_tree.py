@@ -32,11 +32,6 @@ class PrefixTree:
     def root(self, scope: Hashable) -> Page:
         return self._roots.setdefault(scope, Page(-1, scope=scope))
 
-    def prune(self, page: Page) -> None:
-        """Forgets a root that has no children. Any other page is left as it is."""
-        if page.id < 0 and not page.children:
-            del self._roots[page.scope]
-
     def match(self, scope: Hashable, tokens: TokenList, length: int) -> tuple[list[Page], int]:
         """The pages that hold the longest start of the first `length` tokens, and how long that start is."""
         size = self._page_tokens
@@ -52,7 +47,7 @@ class PrefixTree:
 
     def insert(self, page: Page, parent: Page, tokens: list[int]) -> Page:
         """Records what a page holds now, and returns it. If a filled page with those tokens exists, it returns that."""
-        self.remove(page)
+        _detach(page)
         twin, shared = _nearest(parent, tokens)
         if twin is not None and shared == self._page_tokens:
             return twin
@@ -61,14 +56,13 @@ class PrefixTree:
         insort(parent.children, page, key=_BY_TOKENS)
         return page
 
-    @staticmethod
-    def remove(page: Page) -> None:
-        assert not page.children, "a page outlives its children"
-        if page.parent is not None:
-            siblings = page.parent.children
-            del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_BY_TOKENS))]
-        page.parent = None
-        page.tokens = []
+    def remove(self, page: Page) -> Page | None:
+        """If that leaves its scope empty, the root goes too, and is returned."""
+        parent = page.parent
+        _detach(page)
+        if parent is None or parent.id >= 0 or parent.children:
+            return None
+        return self._roots.pop(parent.scope)
 
     @staticmethod
     def is_redundant(page: Page) -> bool:
@@ -78,6 +72,15 @@ class PrefixTree:
         place = bisect_left(page.parent.children, page.tokens, key=_BY_TOKENS)
         neighbours = page.parent.children[place : place + 2]
         return any(other is not page and other.tokens[: len(page.tokens)] == page.tokens for other in neighbours)
+
+
+def _detach(page: Page) -> None:
+    assert not page.children, "a page outlives its children"
+    if page.parent is not None:
+        siblings = page.parent.children
+        del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_BY_TOKENS))]
+    page.parent = None
+    page.tokens = []
 
 
 def _nearest(parent: Page, tokens: list[int]) -> tuple[Page | None, int]:

@@ -62,6 +62,11 @@ def rope_settings(model: Checkpoint, layer_type: str | None = None) -> dict[str,
     return stated
 
 
+def with_default_rope(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+    """As in transformers, the default is all or nothing: a config that has any rope settings gets none of it."""
+    return model if rope_settings(model) else model.with_config({}, {"rope_scaling": dict(settings)})
+
+
 def read_rope(model: Checkpoint, head_size: int, stated: Mapping[str, Any] | None = None) -> RopeParameters:
     """`stated` replaces the config's own rope settings."""
     stated = rope_settings(model) if stated is None else stated

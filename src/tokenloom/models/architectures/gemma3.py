@@ -5,6 +5,7 @@ from typing import Any
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
+    add_normed_branch,
     attention,
     embedding,
     lm_head,
@@ -13,7 +14,7 @@ from tokenloom.models.architectures.layers import (
     sliding_window,
 )
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.graph import GELU, Add, Graph, Scale
+from tokenloom.models.graph import GELU, Graph, Scale
 from tokenloom.models.rope import RopeParameters, read_rope, rope_settings
 
 _LAYERS_OF_27B = 62
@@ -48,12 +49,10 @@ def build(graph: GraphBuilder) -> Graph:
             norm_offset=offset,
             accumulate=False,
         )
-        rms_norm(graph, f"{name}.post_attention_layernorm", "branch", "branch", offset=offset)
-        graph.add(Add("residual", "branch"))
+        add_normed_branch(graph, f"{name}.post_attention_layernorm", offset=offset)
         rms_norm(graph, f"{name}.pre_feedforward_layernorm", "normed", "residual", offset=offset)
         mlp(graph, f"{name}.mlp", "branch", "normed", activation=GELU, accumulate=False)
-        rms_norm(graph, f"{name}.post_feedforward_layernorm", "branch", "branch", offset=offset)
-        graph.add(Add("residual", "branch"))
+        add_normed_branch(graph, f"{name}.post_feedforward_layernorm", offset=offset)
     rms_norm(graph, "model.norm", "normed", "residual", offset=offset)
     return graph.finish("normed", lm_head(graph, table), global_rope.context)
 

@@ -11,8 +11,10 @@ from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
+    add_normed_branch,
     embedding,
     expert_weights,
+    gguf_expert_tensors,
     linear,
     lm_head,
     mlp,
@@ -66,14 +68,14 @@ def build(graph: GraphBuilder) -> Graph:
             raise SetupError(f"{model.name}: layer {layer} has no earlier layer of its kind whose KV it could share")
         rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
         _attention(graph, f"{name}.self_attn", latest_caches[cache.window], writes_cache=layer < first_shared)
-        _add_branch(graph, f"{name}.post_attention_layernorm")
+        add_normed_branch(graph, f"{name}.post_attention_layernorm")
 
         rms_norm(graph, f"{name}.pre_feedforward_layernorm", "normed", "residual")
         inner = _mlp_width(graph, layer, is_shared=layer >= first_shared)
         mlp(graph, f"{name}.mlp", "branch", "normed", activation=GELU, inner=inner, accumulate=False)
         if model.config.get("enable_moe_block"):
             _add_experts(graph, name)
-        _add_branch(graph, f"{name}.post_feedforward_layernorm")
+        add_normed_branch(graph, f"{name}.post_feedforward_layernorm")
 
         if has_layer_inputs:
             _mix_layer_input(graph, name, layer)
@@ -82,11 +84,6 @@ def build(graph: GraphBuilder) -> Graph:
     rms_norm(graph, "model.norm", "normed", "residual")
     cap = model.number("final_logit_softcapping", 0.0) if model.config.get("final_logit_softcapping") else 0.0
     return graph.finish("normed", lm_head(graph, table), model.count("max_position_embeddings"), cap)
-
-
-def _add_branch(graph: GraphBuilder, norm: str) -> None:
-    rms_norm(graph, norm, "branch", "branch")
-    graph.add(Add("residual", "branch"))
 
 
 def _cache_of(graph: GraphBuilder, layer: int) -> KVCache:
@@ -189,7 +186,7 @@ def _mix_layer_input(graph: GraphBuilder, name: str, layer: int) -> None:
     linear(graph, {"gate": (f"{name}.per_layer_input_gate", size)}, "residual", graph.hidden_size)
     graph.add(Activate("gate", "gate", GELU, times="own input"))
     linear(graph, {"branch": (f"{name}.per_layer_projection", graph.hidden_size)}, "gate", size)
-    _add_branch(graph, f"{name}.post_per_layer_input_norm")
+    add_normed_branch(graph, f"{name}.post_per_layer_input_norm")
 
 
 def _complete_gguf(model: Checkpoint) -> Checkpoint:
@@ -258,7 +255,7 @@ FAMILY = Family(
             "ffn_gate_inp": "router.proj",
             "ffn_gate_inp.scale": "router.scale",
             "ffn_down_exps.scale": "router.per_expert_scale",
-            **{f"ffn_{part}_exps": f"experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
+            **gguf_expert_tensors("experts"),
             "inp_gate": "per_layer_input_gate",
             "proj": "per_layer_projection",
             "post_norm": "post_per_layer_input_norm",

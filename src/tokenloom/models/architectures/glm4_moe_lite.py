@@ -11,6 +11,7 @@ from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
     embedding,
     expert_weights,
+    gguf_expert_tensors,
     linear,
     lm_head,
     mlp,
@@ -18,8 +19,8 @@ from tokenloom.models.architectures.layers import (
     rms_norm,
     router_scores,
     sigmoid_router,
+    split_linear,
 )
-from tokenloom.models.architectures.layers.basic import split_linear
 from tokenloom.models.checkpoint import Checkpoint, Tensor
 from tokenloom.models.graph import Attention, Concatenate, Graph, HeadLinear, KVCache, Piece, RMSNorm, RoPE, StoreKV
 from tokenloom.models.rope import RopeParameters, read_rope, rope_settings, yarn_scale
@@ -177,7 +178,7 @@ FAMILY = Family(
             "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
             "attn_kv_a_norm": "self_attn.kv_a_layernorm",
             "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-            **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+            **gguf_expert_tensors("mlp.experts", "mlp.shared_experts"),
         },
         settings={
             "attention.q_lora_rank": "q_lora_rank",

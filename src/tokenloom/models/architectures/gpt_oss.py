@@ -8,13 +8,14 @@ from tokenloom.models.architectures.layers import (
     expert_weights,
     lm_head,
     moe,
+    num_experts,
     rms_norm,
     router_scores,
     sliding_window,
 )
 from tokenloom.models.checkpoint import Checkpoint, computed
 from tokenloom.models.graph import Activation, ActivationKind, ExpertProjection, Experts, Graph, Router
-from tokenloom.models.rope import read_rope, rope_settings
+from tokenloom.models.rope import read_rope, rope_settings, with_default_rope
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 
@@ -22,7 +23,7 @@ _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_emb
 def build(graph: GraphBuilder) -> Graph:
     model = graph.model
     rope = read_rope(model, graph.head_size)
-    count = model.count("num_local_experts" if "num_local_experts" in model.config else "num_experts")
+    count = num_experts(graph)
     router = Router(model.count("num_experts_per_tok"), normalize=True)
     pattern = model.count("sliding_window_pattern", 2)
     table = embedding(graph, "residual")
@@ -83,10 +84,6 @@ def _every_other_row(fused: ExpertProjection, first: int) -> ExpertProjection:
     )
 
 
-def _normalize(model: Checkpoint) -> Checkpoint:
-    return model if rope_settings(model) else model.with_config({}, {"rope_scaling": _DEFAULT_ROPE})
-
-
 def _complete_gguf(model: Checkpoint) -> Checkpoint:
     """The file has no key for the exact ends of YaRN's ramp, with which every gpt-oss was trained."""
     return model.with_config({}, {"rope_scaling": rope_settings(model) | {"truncate": False}})
@@ -97,7 +94,7 @@ FAMILY = Family(
     build,
     defaults={"rope_theta": 150000.0, "rms_norm_eps": 1e-5, "head_dim": 64, "sliding_window": 128},
     implements=("swiglu_limit",),
-    normalize=_normalize,
+    normalize=lambda model: with_default_rope(model, _DEFAULT_ROPE),
     gguf=GgufNames(
         ("gpt-oss",),
         layer_tensors={

@@ -6,11 +6,14 @@ Models that have no Mamba layer become GGUF files of the architectures granite a
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
+    MAMBA_GGUF_SETTINGS,
     MambaSizes,
     attention,
     embedding,
     expert_weights,
     fused_mlp,
+    gguf_expert_tensors,
+    gguf_ssm_tensors,
     lm_head,
     mamba2,
     mlp,
@@ -18,7 +21,6 @@ from tokenloom.models.architectures.layers import (
     rms_norm,
     router_scores,
 )
-from tokenloom.models.architectures.layers.recurrent import MAMBA_GGUF_SETTINGS, ssm_gguf_tensors
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Add, Graph, Router, Scale
 from tokenloom.models.rope import read_rope
@@ -126,13 +128,9 @@ FAMILY = Family(
     gguf=GgufNames(
         ("granitehybrid", "granite", "granitemoe"),
         layer_tensors={
-            **ssm_gguf_tensors("mamba"),
+            **gguf_ssm_tensors("mamba"),
             "ffn_gate_inp": "block_sparse_moe.router",
-            **{
-                f"ffn_{part}_exps": f"block_sparse_moe.experts.{part}_proj"
-                for part in ("gate", "up", "down", "gate_up")
-            },
-            **{f"ffn_{part}_shexp": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+            **gguf_expert_tensors("block_sparse_moe.experts", "mlp"),
         },
         settings={
             **MAMBA_GGUF_SETTINGS,

@@ -3,9 +3,11 @@
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
+    LFM_PARTS,
     attend,
     embedding,
     expert_weights,
+    gguf_expert_tensors,
     lm_head,
     mlp,
     moe,
@@ -21,8 +23,6 @@ from tokenloom.models.architectures.layers import (
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
 from tokenloom.models.rope import read_rope
-
-_MLP_PARTS = ("w1", "w3", "w2")  # gate, up and down
 
 
 def build(graph: GraphBuilder) -> Graph:
@@ -45,7 +45,7 @@ def build(graph: GraphBuilder) -> Graph:
         if model.has(layer, "feed_forward.gate.weight"):
             _experts(graph, f"{name}.feed_forward")
         else:
-            mlp(graph, f"{name}.feed_forward", "residual", "normed", parts=_MLP_PARTS, accumulate=True)
+            mlp(graph, f"{name}.feed_forward", "residual", "normed", parts=LFM_PARTS, accumulate=True)
     rms_norm(graph, "model.embedding_norm", "normed", "residual")
     return graph.finish("normed", lm_head(graph, table), rope.context)
 
@@ -60,7 +60,7 @@ def _experts(graph: GraphBuilder, name: str) -> None:
         "residual",
         "normed",
         router,
-        expert_weights(graph, f"{name}.experts", count, inner, parts=_MLP_PARTS),
+        expert_weights(graph, f"{name}.experts", count, inner, parts=LFM_PARTS),
         accumulate=True,
     )
 
@@ -107,7 +107,7 @@ FAMILY = Family(
             "ffn_down": "feed_forward.w2",
             "ffn_gate_inp": "feed_forward.gate",
             "exp_probs_b.bias": "feed_forward.expert_bias",
-            **{f"ffn_{part}_exps": f"feed_forward.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
+            **gguf_expert_tensors("feed_forward.experts"),
         },
         outer_tensors={"token_embd_norm": "model.embedding_norm", "output_norm": "model.embedding_norm"},
         settings={"shortconv.l_cache": "conv_L_cache"},

@@ -5,6 +5,8 @@ from typing import Any
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family
 from tokenloom.models.architectures.layers import (
+    LFM_PARTS,
+    add_normed_branch,
     attend,
     embedding,
     linear,
@@ -21,7 +23,6 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Add, GateHeads, Graph
 from tokenloom.models.rope import read_rope, rope_settings
 
-_MLP_PARTS = ("w1", "w3", "w2")  # gate, up and down
 _ROPE_DEFAULTS: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1e6},
@@ -40,7 +41,7 @@ def build(graph: GraphBuilder) -> Graph:
             _attention(graph, f"{name}.self_attn", layer, layer_type)
         _add_branch(graph, f"{name}.post_operator_norm")
         rms_norm(graph, f"{name}.ffn_norm", "normed", "residual")
-        mlp(graph, f"{name}.feed_forward", "branch", "normed", parts=_MLP_PARTS, accumulate=False)
+        mlp(graph, f"{name}.feed_forward", "branch", "normed", parts=LFM_PARTS, accumulate=False)
         _add_branch(graph, f"{name}.post_ffn_norm")
     rms_norm(graph, "model.embedding_norm", "normed", "residual")
     return graph.finish("normed", lm_head(graph, table), graph.model.count("max_position_embeddings"))
@@ -66,8 +67,9 @@ def _attention(graph: GraphBuilder, name: str, layer: int, layer_type: str) -> N
 
 def _add_branch(graph: GraphBuilder, norm: str) -> None:
     if graph.model.config["use_sandwich_norm"]:
-        rms_norm(graph, norm, "branch", "branch")
-    graph.add(Add("residual", "branch"))
+        add_normed_branch(graph, norm)
+    else:
+        graph.add(Add("residual", "branch"))
 
 
 def _normalize(model: Checkpoint) -> Checkpoint:

@@ -18,7 +18,7 @@ from tokenloom.models.architectures.layers import (
 )
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph, ScaleByPosition
-from tokenloom.models.rope import read_rope, rope_settings
+from tokenloom.models.rope import read_rope, rope_settings, with_default_rope
 
 _BETA = "llama_4_scaling_beta"
 _DEFAULT_ROPE = {
@@ -52,10 +52,6 @@ def build(graph: GraphBuilder) -> Graph:
     return graph.finish("normed", lm_head(graph, table), rope.context)
 
 
-def _normalize(model: Checkpoint) -> Checkpoint:
-    return model if rope_settings(model) else model.with_config({}, {"rope_scaling": _DEFAULT_ROPE})
-
-
 def _complete_gguf(model: Checkpoint) -> Checkpoint:
     """The file has mscale_all_dim but not mscale, which libllama too takes to be 1."""
     config = model.config
@@ -67,7 +63,7 @@ FAMILY = Family(
     ("ministral3",),
     build,
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144},
-    normalize=_normalize,
+    normalize=lambda model: with_default_rope(model, _DEFAULT_ROPE),
     gguf=GgufNames(
         ("mistral3",),
         settings={"attention.temperature_scale": _BETA, "rope.scaling.yarn_log_multiplier": "mscale_all_dim"},

@@ -4,10 +4,13 @@ from tokenloom.errors import SetupError
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.family import Family, GgufNames
 from tokenloom.models.architectures.layers import (
+    MAMBA_GGUF_SETTINGS,
     MambaSizes,
     attention,
     embedding,
     expert_weights,
+    gguf_expert_tensors,
+    gguf_ssm_tensors,
     linear,
     lm_head,
     mamba2,
@@ -17,7 +20,6 @@ from tokenloom.models.architectures.layers import (
     router_scores,
     sigmoid_router,
 )
-from tokenloom.models.architectures.layers.recurrent import MAMBA_GGUF_SETTINGS, ssm_gguf_tensors
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import RELU_SQUARED, Graph
 
@@ -124,10 +126,9 @@ FAMILY = Family(
             "attn_norm": "norm",
             "attn_output": "mixer.o_proj",
             **{f"attn_{part}": f"mixer.{part}_proj" for part in ("q", "k", "v")},
-            **ssm_gguf_tensors("mixer"),
+            **gguf_ssm_tensors("mixer"),
             **{f"ffn_{part}": f"mixer.{part}_proj" for part in ("up", "down")},
-            **{f"ffn_{part}_exps": f"mixer.experts.{part}_proj" for part in ("up", "down")},
-            **{f"ffn_{part}_shexp": f"mixer.shared_experts.{part}_proj" for part in ("up", "down")},
+            **gguf_expert_tensors("mixer.experts", "mixer.shared_experts"),
             "ffn_gate_inp": "mixer.gate",
             "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
             "ffn_latent_down": "mixer.fc1_latent_proj",

@@ -10,6 +10,8 @@ from tokenloom.models.architectures.layers import (
     embedding,
     expert_weights,
     gated_delta_net,
+    gguf_expert_tensors,
+    gguf_ssm_tensors,
     linear,
     lm_head,
     mlp,
@@ -19,9 +21,8 @@ from tokenloom.models.architectures.layers import (
     rms_norm,
     rotate,
     router_scores,
+    split_linear,
 )
-from tokenloom.models.architectures.layers.basic import split_linear
-from tokenloom.models.architectures.layers.recurrent import ssm_gguf_tensors
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import SIGMOID, Activate, Add, GateHeads, Graph, Linear, Router
 from tokenloom.models.rope import RopeParameters, read_rope
@@ -130,9 +131,9 @@ FAMILY = Family(
             "attn_gate": "linear_attn.in_proj_z",
             "ssm_alpha": "linear_attn.in_proj_a",
             "ssm_beta": "linear_attn.in_proj_b",
-            **ssm_gguf_tensors("linear_attn"),
+            **gguf_ssm_tensors("linear_attn"),
             "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-            **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+            **gguf_expert_tensors("mlp.experts", "mlp.shared_expert"),
         },
         settings={
             "ssm.conv_kernel": "linear_conv_kernel_dim",

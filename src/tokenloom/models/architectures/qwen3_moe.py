@@ -10,6 +10,7 @@ from tokenloom.models.architectures.layers import (
     lm_head,
     mlp,
     moe,
+    num_experts,
     rms_norm,
     router_scores,
 )
@@ -47,7 +48,7 @@ def build(graph: GraphBuilder) -> Graph:
 
 def _experts(graph: GraphBuilder, name: str) -> None:
     model = graph.model
-    count = model.count("num_local_experts" if "num_local_experts" in model.config else "num_experts")
+    count = num_experts(graph)
     router_scores(graph, f"{name}.gate", "normed", count)
     router = Router(model.count("num_experts_per_tok"), normalize=bool(model.config.get("norm_topk_prob")))
     experts = expert_weights(graph, f"{name}.experts", count, model.count("moe_intermediate_size"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenloom.models.architectures import FAMILIES
 from tokenloom.models.architectures.family import GgufNames
+from tokenloom.models.architectures.layers import gguf_expert_tensors
 from tokenloom.models.checkpoint import Tensor
 
 _SETTINGS = {
@@ -73,7 +74,7 @@ _INNER = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
+    **gguf_expert_tensors("mlp.experts"),
 }
 
 

@@ -4,17 +4,34 @@ A whole layer, such as `attention` or `mlp`, reads the buffer `source` and write
 `out`, which is how a residual connection costs no pass of its own.
 """
 
-from tokenloom.models.architectures.layers.basic import embedding, fused_linear, linear, lm_head, rms_norm
+from tokenloom.models.architectures.layers.basic import (
+    add_normed_branch,
+    embedding,
+    linear,
+    lm_head,
+    rms_norm,
+    split_linear,
+)
 from tokenloom.models.architectures.layers.feed_forward import (
+    LFM_PARTS,
     expert_weights,
     fused_mlp,
+    gguf_expert_tensors,
     mlp,
     moe,
+    num_experts,
     plain_mlp,
     router_scores,
     sigmoid_router,
 )
-from tokenloom.models.architectures.layers.recurrent import MambaSizes, gated_delta_net, mamba2, short_conv
+from tokenloom.models.architectures.layers.recurrent import (
+    MAMBA_GGUF_SETTINGS,
+    MambaSizes,
+    gated_delta_net,
+    gguf_ssm_tensors,
+    mamba2,
+    short_conv,
+)
 from tokenloom.models.architectures.layers.self_attention import (
     attend,
     attention,
@@ -27,20 +44,25 @@ from tokenloom.models.architectures.layers.self_attention import (
 )
 
 __all__ = [
+    "LFM_PARTS",
+    "MAMBA_GGUF_SETTINGS",
     "MambaSizes",
+    "add_normed_branch",
     "attend",
     "attention",
     "embedding",
     "expert_weights",
-    "fused_linear",
     "fused_mlp",
     "gated_delta_net",
+    "gguf_expert_tensors",
+    "gguf_ssm_tensors",
     "late_window",
     "linear",
     "lm_head",
     "mamba2",
     "mlp",
     "moe",
+    "num_experts",
     "output_projection",
     "plain_mlp",
     "project_qkv",
@@ -51,4 +73,5 @@ __all__ = [
     "short_conv",
     "sigmoid_router",
     "sliding_window",
+    "split_linear",
 ]

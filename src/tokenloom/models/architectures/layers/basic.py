@@ -5,7 +5,7 @@ from itertools import accumulate as running_sums
 
 from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.checkpoint import Tensor
-from tokenloom.models.graph import AddBias, Embedding, Linear, RMSNorm
+from tokenloom.models.graph import Add, AddBias, Embedding, Linear, RMSNorm
 
 
 def embedding(graph: GraphBuilder, out: str) -> Tensor:
@@ -27,6 +27,12 @@ def rms_norm(
     """With a `size` of one head, each head is normalized apart."""
     size = size or graph.hidden_size
     graph.add(RMSNorm(out, source, graph.tensor(f"{name}.weight", size), graph.norm_epsilon, offset, size))
+
+
+def add_normed_branch(graph: GraphBuilder, name: str, *, offset: float = 0.0) -> None:
+    """For families that have a norm after each branch too: "residual" gains the norm of "branch"."""
+    rms_norm(graph, name, "branch", "branch", offset=offset)
+    graph.add(Add("residual", "branch"))
 
 
 def linear(

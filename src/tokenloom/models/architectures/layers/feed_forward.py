@@ -19,6 +19,18 @@ from tokenloom.models.graph import (
 )
 
 _USUAL_PARTS = ("gate_proj", "up_proj", "down_proj")
+LFM_PARTS = ("w1", "w3", "w2")
+
+
+def gguf_expert_tensors(routed: str, shared: str | None = None) -> dict[str, str]:
+    """GGUF's names for the matrices of these modules: the routed experts, and perhaps a shared one."""
+    names = {f"ffn_{part}_exps": f"{routed}.{part}_proj" for part in ("gate", "up", "down", "gate_up")}
+    return names | {f"ffn_{part}_shexp": f"{shared}.{part}_proj" for part in ("gate", "up", "down") if shared}
+
+
+def num_experts(graph: GraphBuilder) -> int:
+    """transformers takes either spelling."""
+    return graph.model.count("num_local_experts" if "num_local_experts" in graph.model.config else "num_experts")
 
 
 def mlp(

@@ -33,7 +33,7 @@ MAMBA_GGUF_SETTINGS = {
 }
 
 
-def ssm_gguf_tensors(module: str) -> dict[str, str]:
+def gguf_ssm_tensors(module: str) -> dict[str, str]:
     """GGUF's names for the parts of a Mamba-2 or DeltaNet layer."""
     parts = {"ssm_in": "in_proj", "ssm_conv1d": "conv1d", "ssm_norm": "norm", "ssm_out": "out_proj"}
     parts |= {"ssm_a": "A", "ssm_d": "D", "ssm_dt.bias": "dt_bias"}

@@ -8,7 +8,7 @@ from support.fake import hold_first_step, outcome, rig
 from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
 from tokenloom.engine.checkpoints import CheckpointReason
 from tokenloom.events import Finish
-from tokenloom.options import Options
+from tokenloom.options import Options, OutputFormat
 from tokenloom.serving.inputs import RawPrompt
 
 LARGE = 1 << 30  # bytes in a page, so that there are no checkpoints at regular intervals
@@ -35,6 +35,17 @@ def test_a_prompt_that_goes_on_from_an_answer_computes_only_what_is_new(kind):
     with hybrid(kind) as made:
         answer = outcome(made.submit([RawPrompt(text(60))], Options(max_tokens=30, logprobs=0, ignore_eos=True)))[0]
         assert cached(made, text(60) + [token[1] for token in answer["tokens"]] + [5, 5]) == 89
+
+
+@every_kind
+def test_a_prompt_that_goes_on_from_before_a_stop_string_reuses_the_answer(kind):
+    forced = OutputFormat("regex", "(a|c){40}(b|c)(d|c)(b|c)")
+    options = Options(
+        output_format=forced, logit_bias={"1": 100, "2": 100, "4": 100}, banned_tokens=[5, 6, 7], stop=["bdb"]
+    )
+    with hybrid(kind) as made:
+        assert outcome(made.submit([RawPrompt(text(60))], options))[0]["text"] == "a" * 40
+        assert cached(made, text(60) + [1] * 40 + [5, 5]) == 100
 
 
 @every_kind

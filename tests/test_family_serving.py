@@ -12,7 +12,7 @@ from tokenloom.chat.messages import read_messages
 from tokenloom.engine.token_list import common_length
 from tokenloom.events import Finish
 from tokenloom.options import Body, Options, OutputFormat
-from tokenloom.serving.inputs import Conversation
+from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.loading import ModelLoader
 from tokenloom.serving.settings import EngineSettings
 
@@ -95,3 +95,17 @@ def test_the_bits_are_the_same_cold_and_warm_alone_and_in_a_batch_with_drafts_or
             stats = model.engine.stats
             assert 0 < stats.accepted_tokens < stats.draft_tokens and stats.cached_tokens > 500
             assert (stats.preemptions > 0) == ("kv_cache_tokens" in settings)
+
+
+def test_an_answer_whose_last_spaces_are_trimmed_is_reused(tmp_path):
+    models.save_tiny(tmp_path, **FAMILIES["qwen3.5"] | {"vocab_size": VOCAB, "linear_key_head_dim": 256})
+    shape = OutputFormat("regex", "( the| of){30}(\\n|\\t)")
+    with load(tmp_path) as model:
+        options = Options(seed=1, logprobs=0, output_format=shape)
+        (answer,) = outcome(submit(model, [user("Hi")], options)).values()
+        *words, _ = (token[1] for token in answer["tokens"])
+        assert answer["text"][-1].isspace()
+        prompt = model.prompts.build(conversation(user("Hi")), options).tokens
+        going_on = RawPrompt([*prompt, *words, 2, 1])
+        *_, (*_, finish) = model.engine.submit(model.prepare([going_on], Options(max_tokens=1)).request)
+        assert finish.usage.cached_tokens == len(going_on.content) - 2

@@ -2,6 +2,7 @@
 
 import enum
 import time
+from itertools import takewhile
 
 from tokenloom.decoding.logits import Logits, Mask
 from tokenloom.engine.output_processor import OutputProcessor
@@ -12,6 +13,8 @@ from tokenloom.engine.stats import Stats
 from tokenloom.engine.token_generator import TokenGenerator
 from tokenloom.engine.token_list import TokenList
 from tokenloom.events import Event, Prompt, Usage
+
+_UNSETTLED_ENDING = 3  # tokens, at most
 
 
 class Phase(enum.Enum):
@@ -153,10 +156,15 @@ class Choice:
         return events
 
     def _num_settled(self) -> int:
-        """Positions whose rows it will never want again."""
-        if not self._output.can_rewind:
-            return self.prompt_length + len(self.generator.tokens)
-        return self.prompt_length - 1 + self.generator.earliest_replay(self._output.num_released)
+        """Positions that neither a banned string nor the next turn's prompt is going to take back."""
+        tokens = self.generator.tokens
+        if self._output.can_rewind:
+            return self.prompt_length - 1 + self.generator.earliest_replay(self._output.num_released)
+        # Should the answer end here, a stop string is cut from it, and templates trim its last spaces.
+        ending = tokens[-_UNSETTLED_ENDING:]
+        if not self.params.options.stop:
+            ending = list(takewhile(lambda token: token.data[-1:].isspace(), reversed(ending)))
+        return self.prompt_length + len(tokens) - len(ending)
 
     def _settle(self) -> None:
         """Does all that needs no further row."""

@@ -20,7 +20,7 @@ class ScheduledSequence:
 
     tokens: TokenList
     wanted_from: int  # the first position whose logits are still needed; a cache hit stops short of it
-    num_settled: int  # positions that it will never go back to
+    num_settled: int  # positions that are not going to be taken back; a recurrent state stays behind the rest
     scope: Hashable = None  # prefixes are shared only within a scope
     owner: Hashable = None  # owners get equal numbers of running sequences
     priority: int = 0  # lower runs first

@@ -95,9 +95,8 @@ def save_tiny(folder, kind="llama", dtype="float32", shard="1GB", wrapper=None, 
     for name, values in model.state_dict().items():
         if values.ndim == 1 or name.endswith("_bias"):
             values += 0.2 * torch.randn_like(values)
-        if (
-            name.endswith("A_log") and values.ndim == 1
-        ):  # as made, most heads forget within a token or two, and so test little
+        # As made, most heads forget within a token or two, and so test little.
+        if name.endswith("A_log") and values.ndim == 1:
             values -= torch.linspace(7, 0, len(values))
         if kind.startswith("gemma4") and name.endswith("k_norm.weight"):
             values *= 0.15  # as in the real models, where this stands in for the scale of the scores

@@ -152,9 +152,9 @@ class Checkpoint:
     def layer_count(self, key: str, layer: int) -> int:
         """As `count`, for a setting that may have an entry for each layer."""
         value = self.config.get(key)
-        return self.with_config(
-            {}, {key: value[layer]} if isinstance(value, list) and layer < len(value) else {}
-        ).count(key)
+        if isinstance(value, list) and layer < len(value):
+            value = value[layer]
+        return self.with_config({}, {key: value}).count(key)
 
     def common_count(self, key: str) -> int:
         """As `count`. A GGUF file may have an entry for each layer, which is 0 where the setting does not apply."""

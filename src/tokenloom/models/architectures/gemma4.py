@@ -194,12 +194,13 @@ def _complete_gguf(model: Checkpoint) -> Checkpoint:
     config = model.config
     last = model.count("num_hidden_layers") - 1
     full_layers = [layer for layer, kind in enumerate(config.get("layer_types", ())) if kind == "full_attention"]
+    first_sliding = min(set(range(last)).difference(full_layers), default=last)
     sliding_size = model.count("sliding_head_dim")
     sliding_share = model.count("sliding_rotary_dim", sliding_size) / sliding_size
     full = {"head_dim": model.count("head_dim"), "num_key_value_heads": model.layer_count("num_key_value_heads", last)}
     completed = {
         "head_dim": sliding_size,
-        "num_key_value_heads": model.layer_count("num_key_value_heads", 0),
+        "num_key_value_heads": model.layer_count("num_key_value_heads", first_sliding),
         "per_layer_config": {str(layer): full for layer in full_layers},
         "rope_parameters": {
             "full_attention": {"rope_theta": model.number("rope_theta", 1e6), **(config["rope_scaling"] or {})},

@@ -106,9 +106,9 @@ def _head_matrices(graph: GraphBuilder, name: str) -> tuple[list[Tensor], list[T
         return keys.unstack(), graph.tensor(f"{name}.v_b_proj.weight", heads, value, latent).unstack()
     both = graph.tensor(f"{name}.kv_b_proj.weight", heads * (plain + value), latent)
     starts = range(0, both.shape[0], plain + value)
-    return [both.rows(start, plain).transposed() for start in starts], [
-        both.rows(start + plain, value) for start in starts
-    ]
+    to_latent = [both.rows(start, plain).transposed() for start in starts]
+    to_value = [both.rows(start + plain, value) for start in starts]
+    return to_latent, to_value
 
 
 def _attention_scale(model: Checkpoint) -> float:

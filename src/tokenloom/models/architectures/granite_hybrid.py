@@ -83,14 +83,8 @@ def _feed_forward(graph: GraphBuilder, name: str) -> None:
     if count:
         router_scores(graph, f"{name}.block_sparse_moe.router", "normed", count)
         experts = expert_weights(graph, f"{name}.block_sparse_moe.experts", count, model.count("intermediate_size"))
-        moe(
-            graph,
-            "branch",
-            "normed",
-            Router(model.count("num_experts_per_tok"), normalize=True),
-            experts,
-            accumulate=False,
-        )
+        router = Router(model.count("num_experts_per_tok"), normalize=True)
+        moe(graph, "branch", "normed", router, experts, accumulate=False)
     if not model.is_gguf:
         gate_up, down = f"{name}.shared_mlp.input_linear", f"{name}.shared_mlp.output_linear"
         inner = model.count("shared_intermediate_size", 1024)

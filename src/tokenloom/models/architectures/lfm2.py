@@ -55,14 +55,8 @@ def _experts(graph: GraphBuilder, name: str) -> None:
     router_scores(graph, f"{name}.gate", "normed", count)
     router = sigmoid_router(graph, graph.optional(f"{name}.expert_bias", count))
     inner = graph.model.count("moe_intermediate_size")
-    moe(
-        graph,
-        "residual",
-        "normed",
-        router,
-        expert_weights(graph, f"{name}.experts", count, inner, parts=LFM_PARTS),
-        accumulate=True,
-    )
+    experts = expert_weights(graph, f"{name}.experts", count, inner, parts=LFM_PARTS)
+    moe(graph, "residual", "normed", router, experts, accumulate=True)
 
 
 def _normalize(model: Checkpoint) -> Checkpoint:

@@ -79,14 +79,8 @@ def _experts(graph: GraphBuilder, name: str) -> None:
     count = model.count("num_experts")
     router_scores(graph, f"{name}.gate", "normed", count)
     experts = expert_weights(graph, f"{name}.experts", count, model.count("moe_intermediate_size"))
-    moe(
-        graph,
-        "residual",
-        "normed",
-        Router(model.count("num_experts_per_tok"), normalize=True),
-        experts,
-        accumulate=True,
-    )
+    router = Router(model.count("num_experts_per_tok"), normalize=True)
+    moe(graph, "residual", "normed", router, experts, accumulate=True)
     inner = model.count("shared_expert_intermediate_size")
     mlp(graph, f"{name}.shared_expert", "branch", "normed", inner=inner, accumulate=False)
     gate = graph.vector(f"{name}.shared_expert_gate.weight", 1, graph.hidden_size)

@@ -103,7 +103,7 @@ def test_an_answer_whose_last_spaces_are_trimmed_is_reused(tmp_path):
     with load(tmp_path) as model:
         options = Options(seed=1, logprobs=0, output_format=shape)
         (answer,) = outcome(submit(model, [user("Hi")], options)).values()
-        *words, _ = (token[1] for token in answer["tokens"])
+        *words, _space, _end = (token[1] for token in answer["tokens"])
         assert answer["text"][-1].isspace()
         prompt = model.prompts.build(conversation(user("Hi")), options).tokens
         going_on = RawPrompt([*prompt, *words, 2, 1])

@@ -163,7 +163,7 @@ class Choice:
         # Should the answer end here, a stop string is cut from it, and templates trim its last spaces.
         ending = tokens[-_UNSETTLED_ENDING:]
         if not self.params.options.stop:
-            ending = list(takewhile(lambda token: token.data[-1:].isspace(), reversed(ending)))
+            ending = list(takewhile(lambda token: token.hidden or token.data[-1:].isspace(), reversed(ending)))
         return self.prompt_length + len(tokens) - len(ending)
 
     def _settle(self) -> None:

@@ -18,10 +18,9 @@ from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
 PIXTRAL = {"model_type": "mistral3", "image_token_index": 999, "vision_config": VISION | {"model_type": "pixtral"}}
 VARIANTS = {
-    "qwen3.5 with vision": families.QWEN | {"wrapper": {"model_type": "qwen3_5", "vision_config": QWEN_VISION}},
+    "qwen3.5 with vision": families.QWEN_WITH_VISION,
     "gemma4 with vision": families.GEMMA_E2B | {"wrapper": {"model_type": "gemma4", "vision_config": VISION}},
     "ministral3 with vision": families.MINISTRAL | {"wrapper": PIXTRAL},
     "mistral small 3": {"kind": "mistral", "sliding_window": None, "wrapper": PIXTRAL | {"tie_word_embeddings": False}},
@@ -33,6 +32,8 @@ VARIANTS = {
     "granite with rope, biases and step limits": families.GRANITE
     | {"position_embedding_type": "rope", "mamba_proj_bias": True, "time_step_limit": (1.1, 1.5)},
     "granite with no attention": families.GRANITE | {"layer_types": ["linear_attention"] * 3},
+    "plain granite": {"kind": "granite", **families.GRANITE_MULTIPLIERS},
+    "plain granite moe": {"kind": "granitemoe", "num_local_experts": 5, **families.GRANITE_MULTIPLIERS},
     "nemotron with wide experts": FAMILIES["nemotron moe"] | {"moe_latent_size": None, "norm_topk_prob": False},
     "glm with plain queries and yarn": families.GLM
     | {
@@ -167,6 +168,8 @@ def test_mxfp4_keeps_its_size(tiny_family):
         ("qwen3.5", {"layer_types": ["indexed_attention"] * 5}, UnsupportedError),
         ("qwen3.5 moe", {"routed_scaling_factor": 2.5}, UnsupportedError),
         ("qwen3.5 moe", {"scoring_func": "sigmoid"}, UnsupportedError),
+        ("qwen3.5", {"head_dim": 10**9}, SetupError),
+        ("gpt-oss", {"rope_theta": 1, "rope_parameters": {"rope_type": "yarn"}}, SetupError),
         ("gemma4 e2b", {"use_bidirectional_attention": "all"}, UnsupportedError),
         ("gemma4 e2b", {"per_layer_config": {"2": {"sliding_window": 4}}}, UnsupportedError),
         ("gemma4 e2b", {"per_layer_config": [1]}, SetupError),

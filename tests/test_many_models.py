@@ -10,6 +10,7 @@ import torch
 
 from support import models
 from support.client import TEXT, force, together
+from support.families import QWEN_WITH_VISION
 from support.gguf_files import write_gguf
 from support.server import serving
 from tokenloom.errors import SetupError
@@ -30,9 +31,13 @@ def adapt(base, folder, **config):
     return model
 
 
-@pytest.mark.parametrize(("kind", "as_gguf"), [("llama", True), ("phi3", False)])
-def test_adapters_match_peft_mixed_in_one_batch(kind, as_gguf, tmp_path):
-    base = models.save_tiny(tmp_path, kind)
+@pytest.mark.parametrize(
+    ("shape", "as_gguf"),
+    [({}, True), ({"kind": "phi3"}, False), (QWEN_WITH_VISION, False)],
+    ids=["llama", "phi3", "qwen3.5 with vision"],
+)
+def test_adapters_match_peft_mixed_in_one_batch(shape, as_gguf, tmp_path):
+    base = models.save_tiny(tmp_path, **shape)
     references = {"base": base} | {name: adapt(base, tmp_path / name, **config) for name, config in ADAPTERS.items()}
     flags = [flag for name in ADAPTERS for flag in ("--lora", f"{name}={tmp_path / name}")]
     model = write_gguf(tmp_path, tmp_path / "a.gguf") if as_gguf else tmp_path

@@ -19,6 +19,8 @@ QWEN = {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 72,
 }
+QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+QWEN_WITH_VISION = QWEN | {"wrapper": {"model_type": "qwen3_5", "vision_config": QWEN_VISION}}
 QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 GEMMA = {
     "kind": "gemma4_text",
@@ -59,6 +61,12 @@ MINISTRAL = {
         "llama_4_scaling_beta": 0.3,
     },
 }
+GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
 GRANITE = {
     "kind": "granitemoehybrid",
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -67,10 +75,7 @@ GRANITE = {
     "mamba_d_state": 20,
     "shared_intermediate_size": 56,
     "num_local_experts": 5,
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.1,
-    "residual_multiplier": 0.4,
-    "logits_scaling": 1.5,
+    **GRANITE_MULTIPLIERS,
 }
 NEMOTRON = {
     "kind": "nemotron_h",

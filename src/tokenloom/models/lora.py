@@ -12,7 +12,7 @@ from tokenloom.models.checkpoint import FLOATS, Tensor, computed
 from tokenloom.models.folder import read_safetensors
 from tokenloom.models.graph import Graph, Linear, LoRA, Operation
 from tokenloom.models.weight_file import WeightFile
-from tokenloom.models.wrappers import plain_name
+from tokenloom.models.wrappers import is_in_encoder, plain_name
 
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
 
@@ -43,7 +43,9 @@ def read_lora(name: str, folder: Path) -> LoraAdapter:
             raise SetupError(f"the adapter {name} sets {key}, which is not supported")
     file = WeightFile(folder / "adapter_model.safetensors")
     tensors = {
-        plain_name(key.removeprefix("base_model.model.")): tensor for key, tensor in read_safetensors(file).items()
+        plain_name(key.removeprefix("base_model.model.")): tensor
+        for key, tensor in read_safetensors(file).items()
+        if not is_in_encoder(key)  # "all-linear" adapts those too, and no text goes through them
     }
     return LoraAdapter(name, config, tensors, file)
 

@@ -24,6 +24,7 @@ _NOT_IMPLEMENTED = {
     "short_mscale": 1,
 }
 _NEVER_TURNS = 1e20
+_MAX_HEAD_SIZE = 1 << 16  # the frequencies are made before any tensor's shape has borne out the config
 
 
 class RopeParameters(NamedTuple):
@@ -69,6 +70,8 @@ def with_default_rope(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpo
 
 def read_rope(model: Checkpoint, head_size: int, stated: Mapping[str, Any] | None = None) -> RopeParameters:
     """`stated` replaces the config's own rope settings."""
+    if head_size > _MAX_HEAD_SIZE:
+        raise SetupError(f"{model.name}: the config's head_dim or hidden_size gives heads of {head_size} dimensions")
     stated = rope_settings(model) if stated is None else stated
     for key, neutral in _NOT_IMPLEMENTED.items():
         replace(model, config=stated).require(key, neutral)
@@ -116,6 +119,8 @@ def _yarn(rope: Checkpoint, plain: Floats, context: int) -> tuple[Floats, float,
     original = rope.count("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original)
     theta = rope.number("rope_theta", 10000.0)
+    if theta <= 1:
+        raise SetupError(f"{rope.name}: YaRN needs a rope_theta above 1, not {theta}")
     fast, slow = (
         len(plain) * math.log(original / (2 * math.pi * rope.number(key, turns))) / math.log(theta)
         for key, turns in (("beta_fast", 32), ("beta_slow", 1))

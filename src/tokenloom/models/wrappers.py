@@ -16,6 +16,12 @@ _TEXT_MODELS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+_ENCODERS = {"visual", "vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"}
+
+
+def is_in_encoder(name: str) -> bool:
+    """Whether a tensor belongs to a part that only images or sound go through."""
+    return not _ENCODERS.isdisjoint(name.split("."))
 
 
 def plain_name(name: str) -> str:

@@ -1,6 +1,6 @@
 """Granite 4: Mamba-2 or attention in each layer, then a shared MLP and perhaps experts; and four multipliers.
 
-Models that have no Mamba layer become GGUF files of the architectures granite and granitemoe.
+The architectures granite and granitemoe are the same without Mamba, and with only an MLP or only experts.
 """
 
 from tokenloom.models.architectures.builder import GraphBuilder
@@ -27,6 +27,11 @@ from tokenloom.models.rope import read_rope
 
 _MAMBA_TYPES = ("mamba", "linear_attention")
 _ATTENTION_TYPES = ("attention", "full_attention")
+_DEFAULTS: dict[str, dict[str, object]] = {  # by model_type
+    "granite": {"position_embedding_type": "rope"},
+    "granitemoe": {"position_embedding_type": "rope", "num_local_experts": 8},
+    "granitemoehybrid": {"num_local_experts": 8, "shared_intermediate_size": 1024},
+}
 _PUBLISHED_NAMES = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
     "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
@@ -85,12 +90,12 @@ def _feed_forward(graph: GraphBuilder, name: str) -> None:
         experts = expert_weights(graph, f"{name}.block_sparse_moe.experts", count, model.count("intermediate_size"))
         router = Router(model.count("num_experts_per_tok"), normalize=True)
         moe(graph, "branch", "normed", router, experts, accumulate=False)
-    if not model.is_gguf:
+    shared = model.count_or_zero("shared_intermediate_size")
+    if shared and model.is_gguf:
+        mlp(graph, f"{name}.mlp", "branch", "normed", inner=shared, accumulate=count > 0)
+    elif shared:
         gate_up, down = f"{name}.shared_mlp.input_linear", f"{name}.shared_mlp.output_linear"
-        inner = model.count("shared_intermediate_size", 1024)
-        fused_mlp(graph, gate_up, down, "branch", "normed", inner=inner, accumulate=count > 0)
-    elif inner := model.count_or_zero("shared_intermediate_size"):
-        mlp(graph, f"{name}.mlp", "branch", "normed", inner=inner, accumulate=count > 0)
+        fused_mlp(graph, gate_up, down, "branch", "normed", inner=shared, accumulate=count > 0)
     elif not count:
         mlp(graph, f"{name}.mlp", "branch", "normed", accumulate=False)
 
@@ -100,7 +105,7 @@ def _normalize(model: Checkpoint) -> Checkpoint:
         ending = name.split(".", 3)[-1]
         return name.removesuffix(ending) + _PUBLISHED_NAMES.get(ending, ending)
 
-    return model.renamed(rename).with_config({"num_local_experts": 8})
+    return model.renamed(rename).with_config(_DEFAULTS[model.config["model_type"]])
 
 
 def _complete_gguf(model: Checkpoint) -> Checkpoint:
@@ -115,7 +120,7 @@ def _complete_gguf(model: Checkpoint) -> Checkpoint:
 
 
 FAMILY = Family(
-    ("granitemoehybrid",),
+    tuple(_DEFAULTS),
     build,
     implements=("attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier"),
     normalize=_normalize,

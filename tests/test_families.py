@@ -176,6 +176,7 @@ def test_mxfp4_keeps_its_size(tiny_family):
         ("gemma4 moe", {"hidden_activation": "gelu"}, UnsupportedError),
         ("lfm2", {"residual_multiplier": 0.5}, UnsupportedError),
         ("granite", {"position_embedding_type": "alibi"}, UnsupportedError),
+        ("granite", {"residual_multiplier": 1e39}, SetupError),
         ("granite", {"time_step_limit": [1]}, SetupError),
         ("nemotron", {"mlp_hidden_act": "gelu"}, UnsupportedError),
         ("nemotron", {"sliding_window": 8}, UnsupportedError),

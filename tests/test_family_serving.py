@@ -97,10 +97,15 @@ def test_the_bits_are_the_same_cold_and_warm_alone_and_in_a_batch_with_drafts_or
             assert (stats.preemptions > 0) == ("kv_cache_tokens" in settings)
 
 
+def with_a_large_state(folder):
+    """As in a real model, checkpoints at regular intervals are then too far apart to help."""
+    models.save_tiny(folder, **FAMILIES["qwen3.5"] | {"vocab_size": VOCAB, "linear_key_head_dim": 256})
+    return load(folder)
+
+
 def test_an_answer_whose_last_spaces_are_trimmed_is_reused(tmp_path):
-    models.save_tiny(tmp_path, **FAMILIES["qwen3.5"] | {"vocab_size": VOCAB, "linear_key_head_dim": 256})
     shape = OutputFormat("regex", "( the| of){30}(\\n|\\t)")
-    with load(tmp_path) as model:
+    with with_a_large_state(tmp_path) as model:
         options = Options(seed=1, logprobs=0, output_format=shape)
         (answer,) = outcome(submit(model, [user("Hi")], options)).values()
         *words, _space, _end = (token[1] for token in answer["tokens"])
@@ -109,3 +114,12 @@ def test_an_answer_whose_last_spaces_are_trimmed_is_reused(tmp_path):
         going_on = RawPrompt([*prompt, *words, 2, 1])
         *_, (*_, finish) = model.engine.submit(model.prepare([going_on], Options(max_tokens=1)).request)
         assert finish.usage.cached_tokens == len(going_on.content) - 2
+
+
+@pytest.mark.parametrize("instead", [[], [{"role": "assistant", "content": "Yes."}]], ids=["question", "turn"])
+def test_a_prompt_that_replaces_the_last_message_reuses_those_before_it(instead, tmp_path):
+    with with_a_large_state(tmp_path) as model:
+        document = user(models.PROSE[:500])
+        _, first, _ = ask(model, document, user(models.PROSE[500:900]))
+        _, second, cached = ask(model, document, *instead, user("What is a comet?"))
+        assert cached >= 0.9 * common_length(first, second) > 90

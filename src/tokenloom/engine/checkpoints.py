@@ -19,7 +19,7 @@ class CheckpointReason(enum.IntEnum):
 
     PAUSED = 0  # a sequence stopped unfinished. Whoever resumes there takes it over, which spares a copy.
     STEP = 1  # the end of an answer or of a tool's result, from which the next request usually goes on
-    QUESTION = 2  # the end of a user's message; at the next one, templates drop the thinking since
+    QUESTION = 2  # either end of a user's message; at the next one, templates drop the thinking since
     SHARED = 3  # a system prompt's end, a place where two prompts parted, or a regular interval
 
 

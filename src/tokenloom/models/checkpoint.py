@@ -13,6 +13,7 @@ from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.weight_file import WeightFile
 
 FLOATS = ("F32", "F16", "BF16")
+_MAX_FLOAT = float(np.finfo(np.float32).max)
 _NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' other types, by how their names begin
 
 
@@ -168,7 +169,7 @@ class Checkpoint:
 
     def number(self, key: str, default: float) -> float:
         value = self.config.get(key)
-        if value is not None and (not isinstance(value, int | float) or not 0 < value < math.inf):
+        if value is not None and (not isinstance(value, int | float) or not 0 < value <= _MAX_FLOAT):
             raise SetupError(f"{self.name}: {key} in the config must be a positive number, not {value!r}")
         return float(default if value is None else value)
 

@@ -13,6 +13,7 @@ from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.text.tokenizer import Tokenizer
 
 _RAW_ENDING = 6  # tokens at the end of a raw prompt that its client may rewrite, such as an empty thought
+_ROLE_HEADER = 6  # tokens, at most, that say whose message begins
 # A long message is often a document and then a question, and the next request asks another.
 _LEAST_DOCUMENT = 384
 _LONGEST_QUESTION = 256
@@ -42,9 +43,17 @@ class ResumePoints:
         end = len(tokens) - self._num_rewritten(options) - 1
         points[end] = CheckpointReason.STEP if follows_tool else CheckpointReason.QUESTION
         system = list(takewhile(lambda message: message["role"] == "system", item.messages))
+        # Examples, a reminder or retrieved context: the next prompt often has another message in the last one's place.
+        if item.messages[-1]["role"] == "user" and len(item.messages) > len(system) + 1:
+            start = self._question_start(tokens, item.messages[:-1], options)
+            points[start - _ROLE_HEADER] = CheckpointReason.QUESTION
         if system or options.tools:
-            points[common_length(tokens, self._encode([*system, _QUESTION], options))] = CheckpointReason.SHARED
+            points[self._question_start(tokens, system, options)] = CheckpointReason.SHARED
         return points
+
+    def _question_start(self, tokens: list[int], before: Sequence[Message], options: Options) -> int:
+        """Where this prompt parts from one that has its first messages, and then another question."""
+        return common_length(tokens, self._encode([*before, _QUESTION], options))
 
     def _first_turn_length(self, tokens: list[int]) -> int:
         """A client that renders the template itself has a system prompt too. 0 if there is no end of a turn."""

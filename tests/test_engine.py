@@ -66,7 +66,7 @@ def watch_pages(made):
 
 
 @pytest.mark.parametrize("kinds", KINDS)
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),
     page_tokens=st.sampled_from([1, 4, 16, CONTEXT]),

@@ -32,11 +32,15 @@ lint: dev
 
 # self_test NAME, CMAKE FLAGS, EMULATOR: builds the kernels' own test in build/NAME, and runs it.
 self_test = cmake -S . -B build/$(1) -DTOKENLOOM_SELF_TEST=ON -DTOKENLOOM_WERROR=ON $(2) > /dev/null && \
-	cmake --build build/$(1) --parallel 2 > /dev/null && $(3) build/$(1)/self_test
+	cmake --build build/$(1) --parallel 2 > /dev/null && \
+	{ $(3) build/$(1)/self_test > build/$(1)/results; status=$$?; cat build/$(1)/results; exit $$status; }
 
-# Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user.
+# Arm has to give this machine's bits. Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm:
 	$(call self_test,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++,qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu)
+	$(call self_test,host,-DCMAKE_BUILD_TYPE=Release)
+	grep ^hash build/host/results > build/host/hashes
+	grep ^hash build/arm/results | diff build/host/hashes -
 
 # setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.
 test-sanitizers:

@@ -7,7 +7,7 @@ FROM python:3.12-slim
 COPY --from=build /opt/tokenloom /opt/tokenloom
 RUN useradd --create-home tokenloom && install -d -o tokenloom /models
 USER tokenloom
-ENV PATH=/opt/tokenloom/bin:$PATH HF_HOME=/models TOKENLOOM_HOST=0.0.0.0
+ENV PATH=/opt/tokenloom/bin:$PATH HF_HOME=/models TOKENLOOM_WEIGHT_CACHE_DIR=/models TOKENLOOM_HOST=0.0.0.0
 # `docker stop` kills after 10 seconds. With a longer --stop-timeout, raise this too.
 ENV TOKENLOOM_DRAIN_SECONDS=8
 VOLUME /models

@@ -1,8 +1,9 @@
 option(TOKENLOOM_WERROR "Treat compiler warnings as errors" OFF)
 
 add_library(tokenloom_kernels STATIC
-  attention.cpp cache.cpp cpu.cpp dispatch.cpp experts.cpp gguf.cpp lora.cpp memory.cpp program.cpp recurrence.cpp
-  router.cpp row_operations.cpp select.cpp sequence_operations.cpp thread_pool.cpp isa/portable.cpp)
+  attention.cpp attention_plan.cpp cache.cpp cpu.cpp dispatch.cpp experts.cpp gguf.cpp linear.cpp lora.cpp memory.cpp
+  operand.cpp portable_math.cpp program.cpp recurrence.cpp router.cpp row_operations.cpp sampling.cpp
+  select.cpp sequence_operations.cpp thread_pool.cpp isa/portable.cpp)
 set_target_properties(tokenloom_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 if(NOT MSVC)  # the fallback gains little from -O3, and would take a quarter of the build
   set_source_files_properties(isa/portable.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")
@@ -37,22 +38,38 @@ function(add_instruction_set name flags)
   set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
 endfunction()
 
+# Left out if the compiler is too old to know the last of the flags.
+include(CheckCXXCompilerFlag)
+function(add_newer_instruction_set name flags macro)
+  list(GET flags -1 newest)
+  check_cxx_compiler_flag(${newest} ${macro})
+  if(${macro})
+    add_instruction_set(${name} "${flags}")
+    target_compile_definitions(tokenloom_kernels PRIVATE ${macro})
+  endif()
+endfunction()
+
 if(TOKENLOOM_X86)
   target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_X86)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     add_instruction_set(avx2 "/arch:AVX2")
+    add_newer_instruction_set(avx_vnni "/arch:AVX2" TOKENLOOM_AVX_VNNI)
     add_instruction_set(avx512 "/arch:AVX512")
     add_instruction_set(avx512_vnni "/arch:AVX512")
   else()
     add_instruction_set(avx2 "-mavx2;-mfma;-mf16c")
+    add_newer_instruction_set(avx_vnni "-mavx2;-mfma;-mf16c;-mavxvnni" TOKENLOOM_AVX_VNNI)
     add_instruction_set(avx512 "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw")
     add_instruction_set(avx512_vnni "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vnni")
   endif()
 elseif(TOKENLOOM_ARM)
   target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_ARM)
+  # GCC would move all of a tile's loads to its start, and then have to spill them.
+  target_compile_options(tokenloom_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     add_instruction_set(neon "")
   else()
     add_instruction_set(neon "-march=armv8.2-a+dotprod")
+    add_newer_instruction_set(neon_i8mm "-march=armv8.2-a+dotprod+i8mm" TOKENLOOM_I8MM)
   endif()
 endif()

@@ -1,113 +1,175 @@
 #include "attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
-#include <utility>
 
 namespace tokenloom {
 namespace {
 
-constexpr int kSlotsPerChunk = 256;
-constexpr size_t kReadersPerTile = 16;
-constexpr int kQueriesAtOnce = 48;
+constexpr int kMostQueries = AttentionPlan::kMostQueries;
 
-const std::vector<int32_t>& page_table(const TokenRow& row, const KVLayer& layer) {
-  return layer.window > 0 ? row.span->window_pages : row.span->pages;
+// What a row sees of a segment, counted from the segment's start. It may be nothing.
+Visible within(Visible visible, int segment) {
+  visible.begin = std::max(visible.begin - segment * kSegmentTokens, 0);
+  visible.end = std::min(visible.end - segment * kSegmentTokens, kSegmentTokens);
+  return visible;
 }
 
 }  // namespace
 
-void Attention::use_rows(const std::vector<TokenRow>& rows) {
+void AttentionContext::use_rows(const std::vector<TokenRow>& rows) {
   rows_ = &rows;
   plans_.clear();
 }
 
-void Attention::store(Cpu& cpu, Cache& cache, const KVLayer& layer, Rows keys, Rows values) const {
-  const auto page_of = [&](const TokenRow& row) {
-    return page_table(row, layer)[row.position / kPageTokens];
+const AttentionPlan& AttentionContext::plan(const AttentionLayer& layer, int threads) {
+  const KVLayer& kv = layer.kv;
+  const std::tuple shape{kv.window, kv.first_position, kv.kv_heads, kv.value_size, layer.heads};
+  return plans_.try_emplace(shape, *rows_, kv, layer.heads, threads).first->second;
+}
+
+AttentionStage::AttentionStage(Cpu& cpu, const Cache& cache, AttentionContext& context, AttentionLayer layer,
+                               const Buffer& queries, const Buffer& out)
+    : Stage("attention"),
+      cpu_(cpu),
+      cache_(cache),
+      context_(context),
+      layer_(std::move(layer)),
+      queries_(queries),
+      out_(out),
+      state_floats_(round_up(layer_.kv.value_size, kLanes) + kLanes),
+      query_words_(2 * round_up(layer_.kv.key_size, kLanes) + 2 * kLanes) {}
+
+bool AttentionStage::absorb(const RowOperation& operation) {
+  if (operation.group == RowOperation::kWholeRows || layer_.kv.value_size % operation.group != 0)
+    return false;
+  // A row's operations must not change the queries, or the cache, that other tasks have yet to read.
+  const auto& buffers = operation.buffers;
+  if (std::ranges::count(buffers, &out_) == 0 || std::ranges::count(buffers, &queries_) > 0 ||
+      operation.writes_cache)
+    return false;
+  operations_.push_back(operation);
+  return true;
+}
+
+void AttentionStage::run(int) {
+  const int threads = cpu_.pool.size();
+  const AttentionPlan& plan = context_.plan(layer_, threads);
+  context_.for_threads.ensure(threads * kMostQueries *
+                              (state_floats_ * sizeof(float) + query_words_ * sizeof(int16_t)));
+  context_.for_split_tiles.ensure(plan.states * state_floats_ * sizeof(float));
+  context_.unfinished.clear();
+  for (const QueryTile& tile : plan.tiles) context_.unfinished.push_back(tile.segments);
+  cpu_.pool.each(static_cast<int>(plan.tasks.size()),
+                 [&](int task, int thread) { run_task(plan, task, thread); });
+}
+
+void AttentionStage::run_task(const AttentionPlan& plan, int index, int thread) const {
+  const AttentionPlan::Task& task = plan.tasks[index];
+  const QueryTile& tile = plan.tiles[task.tile];
+  const int count = tile.queries();
+  const bool is_split = tile.first_state >= 0;
+  const auto split_states = [&](int segment) {
+    return context_.for_split_tiles.as<float>() +
+           (tile.first_state + (segment - tile.first_segment) * count) * state_floats_;
   };
-  for (const TokenRow& row : *rows_) cache.pages(layer.kind()).mark_in_use(page_of(row));
-  const HeadLayout layout = layer.head_layout();
-  // Split by head, since the keys of neighbouring positions share cache lines.
-  cpu.pool.each(layer.kv_heads, [&](int head) {
-    for (int index = 0; index < static_cast<int>(rows_->size()); ++index) {
-      const TokenRow& row = (*rows_)[index];
-      cpu.loops.store_kv(layout, keys[index] + head * layer.key_size, values[index] + head * layer.value_size,
-                         row.position % kPageTokens, cache.head(layer, page_of(row), head));
+  float* own_states =
+      context_.for_threads.as<float>() + thread * kMostQueries * (state_floats_ + query_words_ / 2);
+  int16_t* words = reinterpret_cast<int16_t*>(own_states + kMostQueries * state_floats_);
+  float* states = is_split ? split_states(task.first_segment) : own_states;
+
+  clear(states, count);
+  Query queries[kMostQueries];
+  for (int i = 0; i < count; ++i, words += query_words_) {
+    const float* query = queries_.rows()[tile.first_row + i / tile.heads] +
+                         (tile.first_head + i % tile.heads) * layer_.kv.key_size;
+    queries[i] = {words, cpu_.loops.prepare_query(layer_.kv.head, query, layer_.scale, words), 0, 0,
+                  states + i * state_floats_};
+  }
+  for (int segment = task.first_segment, end = segment + task.segments; segment < end; ++segment) {
+    Segment pages{&layer_.kv.head, {}, {}};
+    if (segment + 1 < end) {
+      list_upcoming(tile, segment + 1, pages);
+    } else if (index + 1 < std::ssize(plan.tasks)) {
+      list_upcoming(plan.tiles[plan.tasks[index + 1].tile], plan.tasks[index + 1].first_segment, pages);
     }
-  });
+    attend(tile, segment, queries, pages);
+  }
+
+  if (is_split) {  // whichever task ends last merges them all, which spares a barrier
+    if (std::atomic_ref(context_.unfinished[task.tile]).fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+    clear(own_states, count);
+    for (int segment = tile.first_segment; segment < tile.first_segment + tile.segments; ++segment) {
+      for (int i = 0; i < count; ++i)
+        cpu_.loops.merge(layer_.kv.head, split_states(segment) + i * state_floats_,
+                         own_states + i * state_floats_);
+    }
+  }
+  finish(tile, own_states);
 }
 
-std::vector<Attention::RowChunk> Attention::plan(const KVLayer& layer) const {
-  std::vector<RowChunk> chunks(1);
-  std::map<SegmentPages, size_t> open;  // the tile that the next reader of these pages joins
-  for (int index = 0; index < static_cast<int>(rows_->size()); ++index) {
-    if (chunks.back().slots.back() >= kSlotsPerChunk) {
-      chunks.emplace_back().first_row = index;
-      open.clear();
-    }
-    RowChunk& chunk = chunks.back();
-    const TokenRow& row = (*rows_)[index];
-    const int end = row.position + 1, begin = layer.window > 0 ? std::max(0, end - layer.window) : 0;
-    int slot = chunk.slots.back();
-    for (int base = begin / kSegmentTokens * kSegmentTokens; base < end; base += kSegmentTokens) {
-      const TileReader reader{index, std::max(begin - base, 0), std::min(end - base, kSegmentTokens), slot++};
-      SegmentPages pages;
-      pages.fill(-1);
-      for (int i = reader.begin / kPageTokens; i < ceil_div(reader.end, kPageTokens); ++i)
-        pages[i] = page_table(row, layer)[base / kPageTokens + i];
-      const auto [entry, added] = open.try_emplace(pages, chunk.tiles.size());
-      if (added || chunk.tiles[entry->second].readers.size() == kReadersPerTile) {
-        entry->second = chunk.tiles.size();
-        chunk.tiles.push_back({pages, {}});
-      }
-      chunk.tiles[entry->second].readers.push_back(reader);
-    }
-    chunk.slots.push_back(slot);
-  }
-  return chunks;
+void AttentionStage::clear(float* states, int count) const {
+  std::fill_n(states, count * state_floats_, 0.0f);
+  for (int i = 0; i < count; ++i) states[(i + 1) * state_floats_ - kLanes] = kPowerOfEmptyState;
 }
 
-void Attention::attend_to_tile(const Cpu& cpu, const Cache& cache, const AttentionLayer& layer,
-                               const KVTile& tile, int kv_head, Rows queries, size_t partial_floats) const {
-  const int group = layer.heads / layer.kv.kv_heads;
-  Segment segment{{}, layer.kv.head_layout(), layer.scale};
-  for (int i = 0; i < kSegmentPages; ++i) {
-    if (tile.pages[i] >= 0) segment.pages[i] = cache.head(layer.kv, tile.pages[i], kv_head);
-  }
-  Query waiting[kQueriesAtOnce];
+void AttentionStage::list_upcoming(const QueryTile& tile, int segment, Segment& pages) const {
+  const TokenRow& row = context_.rows()[tile.first_row + tile.rows - 1];
+  const Visible visible = within({row, layer_.kv}, segment);
+  const int kv_head = tile.first_head / (layer_.heads / layer_.kv.kv_heads);
+  for (int page = visible.begin / kPageTokens, i = 0; page * kPageTokens < visible.end; ++page, ++i)
+    pages.upcoming[i] =
+        cache_.head(layer_.kv, page_table(row, layer_.kv)[segment * kSegmentPages + page], kv_head);
+}
+
+// Consecutive rows that see the same pages of the segment read them together.
+void AttentionStage::attend(const QueryTile& tile, int segment, const Query* queries, Segment& pages) const {
+  const int kv_head = tile.first_head / (layer_.heads / layer_.kv.kv_heads);
+  Query waiting[kMostQueries];
   int count = 0;
-  for (const TileReader& reader : tile.readers) {
-    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      if (count == kQueriesAtOnce) cpu.loops.attend(segment, waiting, std::exchange(count, 0));
-      float* partial = partials_.as<float>() + (size_t(reader.slot) * layer.heads + head) * partial_floats;
-      waiting[count++] = {queries[reader.row] + head * layer.kv.key_size, reader.begin, reader.end, partial};
+  const auto flush = [&] {
+    if (count == 0) return;
+    cpu_.loops.attend(pages, waiting, std::exchange(count, 0));
+    pages = {pages.layout, {}, {}};
+  };
+  const Span* reader = nullptr;  // of the last row that waits
+  for (int index = 0; index < tile.rows; ++index) {
+    const TokenRow& row = context_.rows()[tile.first_row + index];
+    const Visible visible = within({row, layer_.kv}, segment);
+    if (visible.begin >= visible.end) continue;
+    const int first_page = visible.begin / kPageTokens, end_page = ceil_div(visible.end, kPageTokens);
+    const auto head_in = [&](int page) {
+      return cache_.head(layer_.kv, page_table(row, layer_.kv)[segment * kSegmentPages + page], kv_head);
+    };
+    if (std::exchange(reader, row.span) != row.span) {
+      bool shares_all = first_page == 0 && end_page == kSegmentPages;
+      for (int page = 0; shares_all && page < kSegmentPages; ++page)
+        shares_all = pages.pages[page] == head_in(page);
+      if (!shares_all) flush();
+    }
+    for (int page = first_page; page < end_page; ++page) {
+      if (pages.pages[page] == nullptr) pages.pages[page] = head_in(page);
+    }
+    for (int head = 0; head < tile.heads; ++head) {
+      Query& query = waiting[count++] = queries[index * tile.heads + head];
+      query.begin = visible.begin;
+      query.end = visible.end;
     }
   }
-  cpu.loops.attend(segment, waiting, count);
+  flush();
 }
 
-void Attention::attend(Cpu& cpu, const Cache& cache, const AttentionLayer& layer, Rows queries, Rows out) {
-  const int value_size = layer.kv.value_size, kv_heads = layer.kv.kv_heads;
-  auto planned = plans_.find(layer.kv.window);
-  if (planned == plans_.end()) planned = plans_.emplace(layer.kv.window, plan(layer.kv)).first;
-  const size_t partial_floats = round_up(value_size, kLanes) + kLanes;
-  const size_t slot_floats = partial_floats * layer.heads;
-  for (const RowChunk& chunk : planned->second) {
-    partials_.ensure(chunk.slots.back() * slot_floats * sizeof(float));
-    cpu.pool.each(static_cast<int>(chunk.tiles.size()) * kv_heads, [&](int task) {
-      attend_to_tile(cpu, cache, layer, chunk.tiles[task / kv_heads], task % kv_heads, queries,
-                     partial_floats);
-    });
-    cpu.each_row(static_cast<int>(chunk.slots.size()) - 1, [&](int row) {
-      const float* partials = partials_.as<float>() + chunk.slots[row] * slot_floats;
-      for (int head = 0; head < layer.heads; ++head) {
-        const float sink = layer.sinks.empty() ? -INFINITY : layer.sinks[head];
-        cpu.loops.merge(partials + head * partial_floats, chunk.slots[row + 1] - chunk.slots[row],
-                        slot_floats, value_size, sink, out[chunk.first_row + row] + head * value_size);
-      }
-    });
+void AttentionStage::finish(const QueryTile& tile, const float* states) const {
+  const int size = layer_.kv.value_size;
+  for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+    for (int head = tile.first_head; head < tile.first_head + tile.heads; ++head, states += state_floats_) {
+      const float sink = layer_.sinks.empty() ? -INFINITY : layer_.sinks[head];
+      cpu_.loops.finish_attention(layer_.kv.head, states, sink, out_.rows()[row] + head * size);
+    }
   }
+  const Region region{tile.first_row, tile.first_row + tile.rows, tile.first_head * size, tile.heads * size};
+  for (const RowOperation& operation : operations_) operation.run(region);
 }
 
 }  // namespace tokenloom

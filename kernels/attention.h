@@ -2,10 +2,10 @@
 #pragma once
 
 #include <map>
-#include <vector>
+#include <tuple>
 
-#include "batch.h"
-#include "cache.h"
+#include "attention_plan.h"
+#include "stage.h"
 
 namespace tokenloom {
 
@@ -16,41 +16,48 @@ struct AttentionLayer {
   std::vector<float> sinks;  // for each head, a score that joins only the softmax's denominator; or none
 };
 
-// Attention is computed for each segment of positions apart, and the parts are then merged in order. Rows
-// that see the same pages, whether of one sequence or of several with a common prefix, read them together.
-class Attention {
+// What all of a program's attention layers share: the step's rows, the plans for them, and scratch memory.
+class AttentionContext {
  public:
   // The rows must stay as they are until the next call.
   void use_rows(const std::vector<TokenRow>& rows);
 
-  // A latent layer ignores `values`.
-  void store(Cpu& cpu, Cache& cache, const KVLayer& layer, Rows keys, Rows values) const;
-  // A row's own key and value are read back from the cache, so they have to be stored first.
-  void attend(Cpu& cpu, const Cache& cache, const AttentionLayer& layer, Rows queries, Rows out);
+  const std::vector<TokenRow>& rows() const { return *rows_; }
+  const AttentionPlan& plan(const AttentionLayer& layer, int threads);
+
+  Memory for_threads, for_split_tiles;
+  std::vector<int> unfinished;  // for each tile, its tasks
 
  private:
-  struct TileReader {
-    int row, begin, end, slot;
-  };
-  using SegmentPages = std::array<int32_t, kSegmentPages>;  // -1 for those that are not read
-  struct KVTile {
-    SegmentPages pages;
-    std::vector<TileReader> readers;
-  };
-  // As many rows as can hold their partial results at once.
-  struct RowChunk {
-    int first_row = 0;
-    std::vector<int> slots{0};  // row i owns [slots[i], slots[i + 1])
-    std::vector<KVTile> tiles;
-  };
-
-  std::vector<RowChunk> plan(const KVLayer& layer) const;
-  void attend_to_tile(const Cpu& cpu, const Cache& cache, const AttentionLayer& layer, const KVTile& tile,
-                      int kv_head, Rows queries, size_t partial_floats) const;
-
   const std::vector<TokenRow>* rows_ = nullptr;
-  std::map<int, std::vector<RowChunk>> plans_;  // by window
-  Memory partials_;
+  std::map<std::tuple<int, int, int, int, int>, AttentionPlan> plans_;  // by the shape of the layer
+};
+
+// One parallel loop. A row's own key and value are read back from the cache, so they have to be stored first.
+class AttentionStage : public Stage {
+ public:
+  AttentionStage(Cpu& cpu, const Cache& cache, AttentionContext& context, AttentionLayer layer,
+                 const Buffer& queries, const Buffer& out);
+
+  // It takes what works on each head of its result apart, such as a gate and the quantizing for the next
+  // product.
+  bool absorb(const RowOperation& operation) override;
+  void run(int rows) override;
+
+ private:
+  void run_task(const AttentionPlan& plan, int index, int thread) const;
+  void attend(const QueryTile& tile, int segment, const Query* queries, Segment& pages) const;
+  void list_upcoming(const QueryTile& tile, int segment, Segment& pages) const;
+  void finish(const QueryTile& tile, const float* states) const;
+  void clear(float* states, int count) const;
+
+  Cpu& cpu_;
+  const Cache& cache_;
+  AttentionContext& context_;
+  const AttentionLayer layer_;
+  const Buffer &queries_, &out_;
+  const size_t state_floats_, query_words_;
+  std::vector<RowOperation> operations_;
 };
 
 }  // namespace tokenloom

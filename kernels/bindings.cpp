@@ -9,7 +9,9 @@
 
 #include "dispatch.h"
 #include "gguf.h"
+#include "portable_math.h"
 #include "program.h"
+#include "sampling.h"
 #include "select.h"
 
 namespace nb = nanobind;
@@ -22,6 +24,8 @@ template <class T, size_t Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Values = Array<const float>;
 using Mask = Array<const uint32_t>;
+using Tokens = Array<const int64_t>;
+using SamplingTuple = std::tuple<double, int, double, double, uint64_t, Tokens, Values>;
 using Ids = std::vector<int32_t>;
 using Floats = std::vector<float>;
 using StateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
@@ -50,6 +54,24 @@ void pack_rows(Cpu& cpu, const Matrix& matrix, int first, Array<const uint8_t> d
   cpu.pack_rows({stored, data.data()}, matrix, first, length(data.size() / row_bytes));
 }
 
+// The rows as a packed matrix of their own, for a file.
+auto pack(Cpu& cpu, Array<const uint8_t> data, Format stored, int outputs, int inputs, Format format) {
+  Packed packed = packed_shape(outputs, inputs, format);
+  auto* memory = new Memory(bytes_of(packed));
+  const nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });
+  packed.data = memory->as();
+  pack_rows(cpu, {packed, nullptr}, 0, data, stored);
+  return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes_of(packed)}, owner);
+}
+
+Matrix matrix_over(Array<const uint8_t> data, int outputs, int inputs, Format format) {
+  Packed packed = packed_shape(outputs, inputs, format);
+  require(data.size() == bytes_of(packed) && reinterpret_cast<uintptr_t>(data.data()) % 64 == 0,
+          "the data does not fit the shape, or is not aligned");
+  packed.data = const_cast<uint8_t*>(data.data());
+  return {packed, std::make_shared<Array<const uint8_t>>(data), false};
+}
+
 void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<float, 2> out,
               bool high_precision, std::optional<Mask> allowed, float soft_cap) {
   const int panels = panels_of(matrix.packed);
@@ -57,16 +79,43 @@ void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<fl
   require(out.shape(0) == in.shape(0) && length(out.shape(1)) == panels * kPanel,
           "outputs must fill whole panels");
   require(!allowed || length(allowed->size()) == panels, "the mask does not fit the outputs");
-  const Target target{&matrix.packed, {out.data(), out.shape(1)}};
   nb::gil_scoped_release released;
-  cpu.multiply({const_cast<float*>(in.data()), in.shape(1)}, length(in.shape(0)), {&target, 1},
+  cpu.multiply({const_cast<float*>(in.data()), in.shape(1)}, length(in.shape(0)), matrix.packed,
+               {out.data(), out.shape(1)},
                {.high_precision = high_precision,
                 .allowed = allowed ? allowed->data() : nullptr,
                 .soft_cap = soft_cap});
   cpu.pool.rest();
 }
 
-auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result) {
+Sampling sampling_of(const SamplingTuple& tuple, int vocab_size) {
+  const auto& [temperature, top_k, top_p, min_p, key, biased, biases] = tuple;
+  const std::span<const int64_t> tokens(biased.data(), biased.size());
+  require(tokens.size() == biases.size(), "each token needs a bias");
+  require(std::ranges::all_of(tokens, [&](int64_t token) { return 0 <= token && token < vocab_size; }),
+          "a biased token is outside the vocabulary");
+  require(top_p >= 0 && min_p <= 1, "top_p or min_p would leave nothing");
+  return {tokens, span_of(biases), temperature, top_k, top_p, min_p, key};
+}
+
+auto sample_rows(Cpu& cpu, Array<float, 2> rows, int vocab_size, const std::vector<SamplingTuple>& tuples) {
+  require(rows.shape(0) == tuples.size() && 0 < vocab_size && vocab_size <= length(rows.shape(1)),
+          "the rows do not fit the settings");
+  std::vector<Sampling> settings;
+  for (const SamplingTuple& tuple : tuples) settings.push_back(sampling_of(tuple, vocab_size));
+  std::vector<std::pair<int64_t, float>> results(settings.size());
+  std::optional<nb::gil_scoped_release> released;
+  if (settings.size() > 1) released.emplace();  // a single row takes less time than getting the GIL back can
+  cpu.pool.each(length(settings.size()), [&](int row) {
+    const Drawn drawn = sample(cpu.loops, {&rows(row, 0), size_t(vocab_size)}, settings[row]);
+    results[row] = {drawn.index, drawn.lead};
+  });
+  cpu.pool.rest();
+  return results;
+}
+
+auto run(Program& program, std::vector<SpanTuple> tuples, Program::BufferId result,
+         std::optional<Array<const float, 2>> given) {
   std::vector<Span> spans;
   size_t count = 0;
   for (auto& [tokens, start, pages, wanted, lora_id, window_pages, state] : tuples) {
@@ -81,10 +130,28 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::Buffer result
   std::vector<float> copy;
   {
     nb::gil_scoped_release released;
-    const Rows rows = program.run(spans, result);
+    const Rows rows =
+        given ? program.run(spans, result, {given->data(), given->size()}) : program.run(spans, result);
     for (int row = 0; row < length(count); ++row) copy.insert(copy.end(), rows[row], rows[row] + width);
   }
   return to_numpy(std::move(copy), {count, width});
+}
+
+auto read_page(const Cache& cache, PageKind kind, int page) {
+  const std::span<const uint8_t> bytes = cache.read_page(kind, page);
+  auto* copy = new uint8_t[bytes.size()];
+  const nb::capsule owner(copy, [](void* p) noexcept { delete[] static_cast<uint8_t*>(p); });
+  std::ranges::copy(bytes, copy);
+  return nb::ndarray<nb::numpy, uint8_t>(copy, {bytes.size()}, owner);
+}
+
+auto take_timers(Program& program) {
+  std::vector<std::tuple<std::string, double, int64_t, int64_t, double, double>> timers;
+  for (const auto& [name, timer] : program.take_timers()) {
+    const LoopCounts& loops = timer.in_loops;
+    timers.emplace_back(name, timer.seconds, loops.loops, loops.tasks, loops.seconds, loops.waiting_seconds);
+  }
+  return timers;
 }
 
 // Gives Python a constructor that takes a struct's fields in order.
@@ -112,10 +179,15 @@ void bind_matrices(nb::module_& m) {
       .value("Q5_K", Format::kQ5_K)
       .value("Q6_K", Format::kQ6_K)
       .value("MXFP4", Format::kMXFP4);
-  nb::class_<Matrix>(m, "Matrix").def_prop_ro("outputs", [](const Matrix& matrix) {
-    return matrix.packed.outputs;
+  m.def("packed_size", [](int outputs, int inputs, Format format) {
+    return bytes_of(packed_shape(outputs, inputs, format));
   });
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def("resize", &ThreadPool::resize);
+  nb::class_<Matrix>(m, "Matrix")
+      .def_static("over", matrix_over, "data"_a.noconvert(), "outputs"_a, "inputs"_a, "format"_a)
+      .def_prop_ro("outputs", [](const Matrix& matrix) { return matrix.packed.outputs; });
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>())
+      .def("resize", &ThreadPool::resize, "threads"_a, "placement"_a = Placement());
   nb::class_<Cpu>(m, "Cpu")
       .def(
           "__init__",
@@ -124,7 +196,9 @@ void bind_matrices(nb::module_& m) {
           },
           nb::keep_alive<1, 2>())
       .def("allocate", &Cpu::allocate)
+      .def("pack", pack)
       .def("pack_rows", pack_rows)
+      .def("sample", sample_rows, "rows"_a.noconvert(), "vocab_size"_a, "settings"_a)
       .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "high_precision"_a = false,
            "allowed"_a = nb::none(), "soft_cap"_a = 0.0f);
 }
@@ -138,13 +212,19 @@ void bind_cache(nb::module_& m) {
       .value("FULL", PageKind::kFull)
       .value("WINDOW", PageKind::kWindow)
       .value("STATE", PageKind::kState);
-  bind_struct<KVLayer, int, int, int, bool, int>(m, "KVLayer");
+  nb::enum_<KVFormat>(m, "KVFormat").value("INT16", KVFormat::kInt16).value("INT8", KVFormat::kInt8);
+  bind_struct<KVLayer, int, int, int, bool, int, KVFormat, KVFormat, int>(m, "KVLayer");
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<>())
       .def("add_kv_layer", &Cache::add_kv_layer)
       .def("page_bytes", &Cache::page_bytes)
       .def("reserve", &Cache::reserve)
       .def("copy_page", &Cache::copy_page)
+      .def("read_page", read_page)
+      .def("write_page",
+           [](Cache& cache, PageKind kind, int page, Array<const uint8_t> data) {
+             return cache.write_page(kind, page, {data.data(), data.size()});
+           })
       .def("discard_page", &Cache::discard_page);
 }
 
@@ -157,6 +237,7 @@ void bind_program(nb::module_& m) {
       .value("RELU_SQUARED", ActivationKind::kReluSquared)
       .value("CLAMPED_SWIGLU", ActivationKind::kClampedSwiglu);
   bind_struct<Activation, ActivationKind, float, float>(m, "Activation");
+  bind_struct<FoldedNorm, Floats, float>(m, "FoldedNorm");
   bind_struct<Program::Piece, int, int, int>(m, "Piece");
   bind_struct<Router, int, bool, bool, Floats, Floats, int, int>(m, "Router");
   bind_struct<ExpertProjection, std::vector<Matrix>, Floats>(m, "ExpertProjection");
@@ -168,8 +249,9 @@ void bind_program(nb::module_& m) {
       .def("buffer", &Program::buffer)
       .def("rope_table", &Program::rope_table)
       .def("embed", &Program::embed)
+      .def("given_rows", &Program::given_rows)
       .def("rms_norm", &Program::rms_norm)
-      .def("linear", &Program::linear)
+      .def("linear", &Program::linear, "targets"_a, "source"_a, "accumulate"_a, "norm"_a = nb::none())
       .def("head_linear", &Program::head_linear)
       .def("add_bias", &Program::add_bias)
       .def("activate", &Program::activate, "out"_a, "source"_a, "times"_a.none(), "activation"_a)
@@ -177,7 +259,8 @@ void bind_program(nb::module_& m) {
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("concatenate", &Program::concatenate)
-      .def("moe", &Program::moe)
+      .def("moe", &Program::moe, "target"_a, "source"_a, "scores"_a, "layer"_a, "accumulate"_a,
+           "norm"_a = nb::none())
       .def("lora", &Program::lora)
       .def("rope", &Program::rope)
       .def("scale_by_position", &Program::scale_by_position)
@@ -186,7 +269,8 @@ void bind_program(nb::module_& m) {
       .def("convolve", &Program::convolve)
       .def("scan", &Program::scan, "out"_a, "source"_a, "steps"_a, "betas"_a.none(), "layer"_a)
       .def("keep_wanted", &Program::keep_wanted)
-      .def("run", run);
+      .def("run", run, "spans"_a, "result"_a, "given"_a = nb::none())
+      .def("take_timers", take_timers);
 }
 
 // These take microseconds, so they keep the GIL: getting it back could take far longer.
@@ -209,17 +293,35 @@ void bind_sampling(nb::module_& m) {
             loops.apply_mask(values.data(), length(values.size()), mask.data());
           },
           "values"_a.noconvert(), "mask"_a)
+      .def("top_p", [](const Loops& loops, Values logits,
+                       double share) { return to_numpy(top_p(loops, span_of(logits), share)); })
+      .def(
+          "draw",
+          [](const Loops& loops, Values weights, std::optional<Tokens> tokens, uint64_t key) {
+            require(!tokens || tokens->size() == weights.size(), "each weight needs a token");
+            const auto ids = tokens ? std::span(tokens->data(), tokens->size()) : std::span<const int64_t>();
+            const Drawn drawn = draw(loops, span_of(weights), ids, key);
+            require(drawn.index >= 0, "there is nothing to draw from");
+            return drawn.index;
+          },
+          "weights"_a, "tokens"_a.none(), "key"_a)
+      .def(
+          "sample",
+          [](const Loops& loops, Array<float> logits, const SamplingTuple& settings) {
+            const Drawn drawn =
+                sample(loops, {logits.data(), logits.size()}, sampling_of(settings, length(logits.size())));
+            return std::pair(drawn.index, drawn.lead);
+          },
+          "logits"_a.noconvert(), "settings"_a)
       .def("top_k", [](const Loops& loops, Values values, int k) {
         return to_numpy(top_k(loops, span_of(values), k));
       });
+  m.def("logarithm", logarithm);
   m.def("top_mass", [](Values keys, Values weights, double mass) {
     require(keys.size() == weights.size(), "each key needs a weight");
     return to_numpy(top_mass(span_of(keys), span_of(weights), mass));
   });
-  m.def("draw", [](Values weights, double fraction) {
-    require(weights.size() > 0, "there is nothing to draw from");
-    return draw(span_of(weights), fraction);
-  });
+  m.attr("GREEDY_BELOW") = kGreedyBelow;
 }
 
 }  // namespace

@@ -3,7 +3,42 @@
 #include <algorithm>
 #include <cstring>
 
+#include "layout.h"
+
 namespace tokenloom {
+namespace {
+
+// `sizes` is all that the runs have to divide, joined by `|`. With 16 bits there is no need to rotate.
+int rotation_for(KVFormat format, int sizes) {
+  const int power_of_two = sizes & -sizes;
+  return format == KVFormat::kInt8 && power_of_two >= kLanes ? power_of_two : 0;
+}
+
+int end_of(const KVPart& part) {
+  return part.offset + kLine + kPageTokens * part.stride * (part.format == KVFormat::kInt8 ? 1 : 2);
+}
+
+HeadLayout head_layout(const KVLayer& layer) {
+  const int key_size = layer.key_size, value_size = layer.value_size;
+  if (layer.is_latent) {
+    const int rotation = rotation_for(layer.key_format, key_size | value_size);
+    const KVPart keys{layer.key_format, key_size, round_up(key_size, kLanes), rotation, 0, true};
+    KVPart values = keys;
+    values.size = value_size;
+    return {keys, values, end_of(keys)};
+  }
+  const KVPart keys{
+      layer.key_format, key_size, round_up(key_size, 2), rotation_for(layer.key_format, key_size), 0, false};
+  const KVPart values{layer.value_format,
+                      value_size,
+                      round_up(value_size, kLanes),
+                      rotation_for(layer.value_format, value_size),
+                      end_of(keys),
+                      true};
+  return {keys, values, end_of(values)};
+}
+
+}  // namespace
 
 Pages::Pages(size_t page_bytes, int count)
     : page_bytes_(page_bytes), memory_(page_bytes * count), in_use_(count) {}
@@ -23,14 +58,16 @@ void Pages::discard(int page) {
 
 int Cache::add_kv_layer(KVLayer layer) {
   require(!is_reserved_, "the cache has been reserved already");
-  require(layer.kv_heads > 0 && layer.window >= 0, "a layer's cache cannot be empty");
+  require(layer.kv_heads > 0 && layer.window >= 0 && layer.first_position >= 0,
+          "a layer's cache cannot be empty");
   require(std::min(layer.key_size, layer.value_size) > 0 &&
               std::max(layer.key_size, layer.value_size) <= kMaxHeadSize &&
               (!layer.is_latent || layer.value_size <= layer.key_size),
           "the head size is out of range");
   size_t& bytes = kv_bytes_[size_t(layer.kind())];
   layer.offset = bytes;
-  bytes += sizeof(uint16_t) * layer.head_elements() * layer.kv_heads;
+  layer.head = head_layout(layer);
+  bytes += size_t(layer.head.bytes) * layer.kv_heads;
   widest_window_ = std::max(widest_window_, layer.window);
   kv_layers_.push_back(layer);
   return static_cast<int>(kv_layers_.size()) - 1;
@@ -67,9 +104,27 @@ void Cache::copy_page(PageKind kind, int source, int target) {
   size_t bytes = page_bytes(kind);
   if (kind == PageKind::kState) {
     has_log_[target] = has_log_[source];
-    if (!has_log_[source]) bytes = sizeof(float) * state_floats_;
+    if (!has_log_[source]) bytes = bytes_without_log(kind);
   }
   if (source != target && bytes > 0) std::memcpy(all.at(target), all.at(source), bytes);
+}
+
+size_t Cache::bytes_without_log(PageKind kind) const {
+  return kind == PageKind::kState ? sizeof(float) * state_floats_ : page_bytes(kind);
+}
+
+std::span<const uint8_t> Cache::read_page(PageKind kind, int page) const {
+  require(pages(kind).has(page), "no such page");
+  return {pages(kind).at(page), bytes_without_log(kind)};
+}
+
+size_t Cache::write_page(PageKind kind, int page, std::span<const uint8_t> data) {
+  const size_t bytes = bytes_without_log(kind);
+  require(pages(kind).has(page) && data.size() >= bytes, "the data does not fit a page");
+  pages(kind).mark_in_use(page);
+  if (kind == PageKind::kState) has_log_[page] = false;
+  std::copy_n(data.data(), bytes, pages(kind).at(page));
+  return bytes;
 }
 
 void Cache::discard_page(PageKind kind, int page) {

@@ -19,19 +19,15 @@ struct KVLayer {
   int kv_heads;
   int key_size;
   int value_size;
-  bool is_latent;     // as in MLA, a value is the start of its key, and is not stored apart
-  int window;         // a row sees this many positions, its own included; 0 for all
-  size_t offset = 0;  // of its first head in a page, in bytes
+  bool is_latent;  // as in MLA, a value is the start of its key, and is not stored apart
+  int window;      // a row sees this many positions, its own included; 0 for all
+  KVFormat key_format = KVFormat::kInt16;
+  KVFormat value_format = KVFormat::kInt16;  // a latent layer has only the keys'
+  int first_position = 0;                    // no row sees those before it
+  size_t offset = 0;                         // of its first head in a page, in bytes
+  HeadLayout head = {};                      // this too is set as the layer is added
 
   PageKind kind() const { return window > 0 ? PageKind::kWindow : PageKind::kFull; }
-  HeadLayout head_layout() const {
-    if (is_latent) return {key_size, value_size, 0, round_up(key_size, kLanes)};
-    return {key_size, value_size, key_size * kPageTokens, round_up(value_size, kLanes)};
-  }
-  size_t head_elements() const {
-    const HeadLayout layout = head_layout();
-    return size_t(layout.values_at) + size_t{kPageTokens} * layout.value_stride;
-  }
 };
 
 // One recurrent operation's share of a state page, in floats. All the states come before all the logs.
@@ -74,9 +70,8 @@ class Cache {
   Pages& pages(PageKind kind) { return pages_[size_t(kind)]; }
   const Pages& pages(PageKind kind) const { return pages_[size_t(kind)]; }
 
-  uint16_t* head(const KVLayer& layer, int page, int kv_head) const {
-    return reinterpret_cast<uint16_t*>(pages(layer.kind()).at(page) + layer.offset) +
-           kv_head * layer.head_elements();
+  uint8_t* head(const KVLayer& layer, int page, int kv_head) const {
+    return pages(layer.kind()).at(page) + layer.offset + size_t(kv_head) * layer.head.bytes;
   }
   float* state(const StateLayer& layer, int page) const {
     return reinterpret_cast<float*>(pages(PageKind::kState).at(page)) + layer.state_offset;
@@ -91,8 +86,14 @@ class Cache {
 
   void copy_page(PageKind kind, int source, int target);
   void discard_page(PageKind kind, int page);
+  // These two leave out a state's log. The second takes what it needs from the start of `data`, and says how
+  // much.
+  std::span<const uint8_t> read_page(PageKind kind, int page) const;
+  size_t write_page(PageKind kind, int page, std::span<const uint8_t> data);
 
  private:
+  size_t bytes_without_log(PageKind kind) const;
+
   std::vector<KVLayer> kv_layers_;
   int widest_window_ = 0;
   std::array<size_t, 2> kv_bytes_{};  // in a full page, and in a window page

@@ -8,7 +8,12 @@ namespace {
 
 constexpr size_t kSlabBytes = size_t{256} << 20;
 constexpr size_t kLookaheadBytes = size_t{8} << 20;  // prefetches past a slab's last matrix stay inside it
-constexpr size_t kCachedInputBytes = 384 << 10;      // the rows of one task should stay in a core's L2 cache
+constexpr int kTallestBand = 192;
+constexpr int kTileRows = 12;  // a multiple of every instruction set's tile
+
+size_t prepared_block_bytes(Format format) {
+  return is_quantized(format) ? sizeof(InputBlock) : kBlock * sizeof(float);
+}
 
 size_t panel_bytes_of(Format format, int blocks) {
   if (!is_quantized(format)) return kPanel * stored_row_bytes(format, blocks * kBlock);
@@ -19,16 +24,36 @@ size_t panel_bytes_of(Format format, int blocks) {
 
 }  // namespace
 
-Matrix Cpu::allocate(int outputs, int inputs, Format format) {
+size_t prepared_bytes(Format format, int blocks, int rows) {
+  return prepared_block_bytes(format) * round_up(blocks, kChunkBlocks) * rows;
+}
+
+Prepared prepared_at(uint8_t* data, Format format, int rows) {
+  return {data, prepared_block_bytes(format), prepared_bytes(format, kChunkBlocks, rows)};
+}
+
+// Each band reads all the weights again, so there are no more than it takes to give every thread two tasks.
+Bands::Bands(int all_rows, int tasks_in_a_band, int threads) : rows(all_rows) {
+  const int wanted = std::max(ceil_div(rows, kTallestBand), ceil_div(2 * threads, tasks_in_a_band));
+  height = round_up(ceil_div(rows, wanted), kTileRows);
+  count = ceil_div(rows, height);
+}
+
+Packed packed_shape(int outputs, int inputs, Format format) {
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
   require(stored_row_bytes(format, round_up(inputs, kBlock)) > 0, "the format cannot hold so many inputs");
-  const int blocks = ceil_div(inputs, kBlock), panels = ceil_div(outputs, kPanel);
-  const size_t panel_bytes = panel_bytes_of(format, blocks), bytes = panels * panel_bytes;
+  const int blocks = ceil_div(inputs, kBlock);
+  return {format, outputs, inputs, blocks, panel_bytes_of(format, blocks), nullptr};
+}
+
+Matrix Cpu::allocate(int outputs, int inputs, Format format) {
+  Packed packed = packed_shape(outputs, inputs, format);
+  const size_t bytes = bytes_of(packed);
   if (slab_used_ + bytes + kLookaheadBytes > slab_->size()) {
     slab_ = std::make_shared<Memory>(std::max(kSlabBytes, bytes + kLookaheadBytes));
     slab_used_ = 0;
   }
-  const Packed packed{format, outputs, inputs, blocks, panel_bytes, slab_->as() + slab_used_};
+  packed.data = slab_->as() + slab_used_;
   slab_used_ += bytes;
   return {packed, slab_};
 }
@@ -40,41 +65,38 @@ void Cpu::pack_rows(const Source& source, const Matrix& matrix, int first, int c
   require(part.format == source.format || quantizes, "floats become Q8_0 or Q4_0; all else keeps its format");
   require(first >= 0 && first % kPanel == 0 && count > 0 && count <= part.outputs - first,
           "the rows are outside the matrix");
+  require(matrix.is_writable, "the matrix is read-only");
   part.data += first / kPanel * part.panel_bytes;
   part.outputs = count;
   pool.each(panels_of(part),
             [&](int panel) { (is_quantized(source.format) ? repack : loops.pack)(source, part, panel); });
 }
 
-Prepared Cpu::room_to_prepare(Memory& memory, const Packed& weights, bool high_precision, int count) const {
-  // An odd number of cache lines keeps a tile's rows from competing for the same cache sets.
-  const size_t row_bytes = ((loops.prepared_bytes(weights, high_precision) + 63) / 64 | 1) * 64;
-  memory.ensure(count * row_bytes);
-  return {memory.as(), row_bytes};
-}
-
-void Cpu::multiply(Rows in, int count, std::span<const Target> targets, const ProductOptions& options) {
+void Cpu::multiply(Rows in, int count, const Packed& weights, Rows out, const ProductOptions& options) {
   if (count == 0) return;
-  const Packed& first = *targets.front().weights;
-  const Prepared prepared = room_to_prepare(prepared_, first, options.high_precision, count);
-  each_row(count, [&](int row) { loops.prepare(first, options.high_precision, in[row], prepared[row]); });
-
-  int panels = 0;
-  for (const Target& target : targets) panels += panels_of(*target.weights);
-  const int bands = ceil_div(count, std::max(24, static_cast<int>(kCachedInputBytes / prepared.row_bytes)));
-  for (int band = 0; band < bands; ++band) {
-    const int row = count * band / bands, rows = count * (band + 1) / bands - row;
-    pool.each(panels, [&](int panel) {
-      const Target* target = targets.data();
-      for (; panel >= panels_of(*target->weights); ++target) panel -= panels_of(*target->weights);
-      if (options.allowed != nullptr && options.allowed[panel] == 0) return;
-      const Rows out{target->out[row] + panel * kPanel, target->out.stride};
-      loops.multiply({target->weights, panel, prepared[row], prepared.row_bytes, rows, options.high_precision,
-                      out.data, out.stride, options.accumulate});
-      if (options.soft_cap == 0) return;
-      for (int done = 0; done < rows; ++done) loops.soft_cap(options.soft_cap, kPanel, out[done]);
-    });
-  }
+  const bool high_precision = options.high_precision && is_quantized(weights.format);
+  const int planes = high_precision ? 2 : 1, panels = panels_of(weights);
+  prepared_.ensure(prepared_bytes(weights.format, weights.blocks, planes * count));
+  const Prepared prepared = prepared_at(prepared_.as(), weights.format, planes * count);
+  each_row(count, [&](int row) {
+    loops.prepare(
+        {weights.format, in[row], 0, 1, 0, weights.blocks, from_row(prepared, planes * row), high_precision});
+  });
+  const Bands bands(count, panels, pool.size());
+  pool.each(bands.count * panels, [&](int task) {
+    const int panel = task % panels, first = bands.begin(task / panels), end = bands.end(task / panels);
+    if (options.allowed != nullptr && options.allowed[panel] == 0) return;
+    loops.multiply({.weights = &weights,
+                    .panel = panel,
+                    .inputs = from_row(prepared, planes * first),
+                    .count = end - first,
+                    .out = out[first] + panel * kPanel,
+                    .out_stride = out.stride,
+                    .high_precision = high_precision});
+    if (options.soft_cap == 0) return;
+    for (int row = first; row < end; ++row)
+      loops.soft_cap(options.soft_cap, kPanel, out[row] + panel * kPanel);
+  });
 }
 
 // A head need not begin at a block or a panel, so its inputs and outputs both pass through padded copies.
@@ -82,12 +104,13 @@ void Cpu::multiply_heads(Rows in, int count, std::span<const Matrix> matrices, R
   if (count == 0) return;
   const Packed& first = matrices.front().packed;
   const int heads = static_cast<int>(matrices.size()), panels = panels_of(first);
-  const Prepared prepared = room_to_prepare(prepared_, first, false, heads * count);
+  prepared_.ensure(prepared_bytes(first.format, first.blocks, heads * count));
+  const Prepared prepared = prepared_at(prepared_.as(), first.format, heads * count);
   each_row(count, [&](int row) {
     float padded[kMaxHeadSize] = {};
     for (int head = 0; head < heads; ++head) {
       std::copy_n(in[row] + head * first.inputs, first.inputs, padded);
-      loops.prepare(first, false, padded, prepared[head * count + row]);
+      loops.prepare({first.format, padded, 0, 1, 0, first.blocks, from_row(prepared, head * count + row)});
     }
   });
   pool.each(heads * panels, [&](int task) {
@@ -95,7 +118,8 @@ void Cpu::multiply_heads(Rows in, int count, std::span<const Matrix> matrices, R
     PanelRows products;
     for (int done = 0; done < count; done += PanelRows::kCount) {
       const int rows = std::min(PanelRows::kCount, count - done);
-      multiply_panel(matrices[head].packed, panel, prepared.from(head * count + done), rows, products);
+      loops.multiply({&matrices[head].packed, panel, from_row(prepared, head * count + done), rows,
+                      products.values, kPanel});
       for (int row = 0; row < rows; ++row) {
         std::copy_n(products.values + row * kPanel, std::min(kPanel, first.outputs - column),
                     out[done + row] + head * first.outputs + column);

@@ -22,8 +22,12 @@ constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * mul
 
 struct Matrix {
   Packed packed;
-  std::shared_ptr<Memory> storage;
+  std::shared_ptr<const void> storage;
+  bool is_writable = true;
 };
+
+// The shape of a matrix in this format, with no data yet.
+Packed packed_shape(int outputs, int inputs, Format format);
 
 // Rows of floats, each padded with zeros to a whole number of blocks.
 struct Rows {
@@ -34,6 +38,8 @@ struct Rows {
 };
 
 inline int panels_of(const Packed& weights) { return ceil_div(weights.outputs, kPanel); }
+
+inline size_t bytes_of(const Packed& weights) { return panels_of(weights) * weights.panel_bytes; }
 
 // Room for rows whose padding their writer fills.
 inline Rows scratch_rows(Memory& memory, int count, int width) {
@@ -50,25 +56,25 @@ struct PanelRows {
   operator Rows() { return {values, kPanel}; }
 };
 
-// Rows as `Loops::prepare` leaves them.
-struct Prepared {
-  uint8_t* data;
-  size_t row_bytes;
-
-  uint8_t* operator[](int row) const { return data + row * row_bytes; }
-  Prepared from(int row) const { return {(*this)[row], row_bytes}; }
-};
-
-struct Target {
-  const Packed* weights;
-  Rows out;
-};
+// The bytes that so many rows take, once they are prepared for these weights.
+size_t prepared_bytes(Format format, int blocks, int rows);
+// Room for those rows, from `data` on.
+Prepared prepared_at(uint8_t* data, Format format, int rows);
 
 struct ProductOptions {
-  bool accumulate = false;
   bool high_precision = false;
   const uint32_t* allowed = nullptr;  // a word for each panel; where it is 0 the outputs are left untouched
   float soft_cap = 0;                 // 0 for none
+};
+
+// How the rows of a product are cut up, so that each thread has tasks and each task has rows enough.
+struct Bands {
+  Bands(int rows, int tasks_in_a_band, int threads);
+
+  int begin(int band) const { return band * height; }
+  int end(int band) const { return std::min((band + 1) * height, rows); }
+
+  int rows, height, count;
 };
 
 // Of all the Cpus that share a pool, one is used at a time, and by one thread.
@@ -81,26 +87,19 @@ class Cpu {
   // The source has `count` rows, which are whole panels from `first` on, or reach the matrix's end.
   void pack_rows(const Source& source, const Matrix& matrix, int first, int count);
 
-  // Multiplies the rows by each target's weights, which all have one format and one number of inputs.
-  void multiply(Rows in, int count, std::span<const Target> targets, const ProductOptions& options);
+  void multiply(Rows in, int count, const Packed& weights, Rows out, const ProductOptions& options);
 
   // Each head's part of a row times that head's matrix. They all have one format and one shape.
   void multiply_heads(Rows in, int count, std::span<const Matrix> matrices, Rows out);
 
-  Prepared room_to_prepare(Memory& memory, const Packed& weights, bool high_precision, int count) const;
-  // On the calling thread. `out` begins at the panel's first output.
-  void multiply_panel(const Packed& weights, int panel, Prepared in, int count, Rows out) const {
-    loops.multiply({&weights, panel, in.data, in.row_bytes, count, false, out.data, out.stride, false});
-  }
-
-  // For work of about a microsecond a row, which is worth sharing out only when there are many rows.
+  // For work of about a microsecond a row, which is not worth a barrier while the rows are few.
   template <class Body>
   void each_row(int count, const Body& body) {
-    constexpr int kRowsPerTask = 4;
-    pool.each(ceil_div(count, kRowsPerTask), [&](int task) {
-      for (int row = task * kRowsPerTask; row < std::min(count, (task + 1) * kRowsPerTask); ++row) body(row);
-    });
+    if (count > kFewRows) return pool.each(count, body);
+    for (int row = 0; row < count; ++row) body(row);
   }
+
+  static constexpr int kFewRows = 4;
 
   const Loops& loops;
   ThreadPool& pool;

@@ -10,10 +10,12 @@ namespace tokenloom {
 
 // What a processor and its operating system can run.
 struct CpuFeatures {
-  bool avx2 = false;    // with FMA and F16C
+  bool avx2 = false;  // with FMA and F16C
+  bool avx_vnni = false;
   bool avx512 = false;  // F and BW
   bool avx512_vnni = false;
   bool neon_dot_product = false;
+  bool neon_i8mm = false;
 };
 
 // The loops of this build that need no more than these features, fastest first. "portable" is always last.

@@ -40,6 +40,22 @@ struct QuantLayout {
   static constexpr int kBlockBytes = kScaleBytes + 2 * kHalfBytes;
 };
 
+// A dot product's sum starts at the bits of this float. Read as a float, it is then this plus the sum, so no
+// instruction has to convert it. That holds while the sum is less than 2^22 in size.
+constexpr float kSumBias = 0x1.8p23f;
+constexpr int32_t kSumBiasBits = 0x4b400000;
+
+// One block of activations, for quantized weights.
+struct InputBlock {
+  float scale;
+  int32_t start;  // kSumBiasBits, less what the weights' kZero adds to the sum
+  union {
+    int32_t second_start;  // where a block has two parts
+    float negated_sum;     // of the inputs, where the weights have a minimum
+  };
+  int8_t values[kBlock];
+};
+
 namespace {
 
 // Calls `body(QuantLayout<format>)`, for a quantized format.
@@ -55,6 +71,15 @@ auto with_layout(Format format, const Body& body) {
 }
 
 [[maybe_unused]] constexpr bool is_quantized(Format format) { return format >= Format::kQ8_0; }
+
+[[maybe_unused]] uint8_t* block_at(const Prepared& rows, int row, int block) {
+  return rows.data + block / kChunkBlocks * rows.chunk_stride +
+         (size_t(row) * kChunkBlocks + block % kChunkBlocks) * rows.block_bytes;
+}
+
+[[maybe_unused]] Prepared from_row(const Prepared& rows, int row) {
+  return {block_at(rows, row, 0), rows.block_bytes, rows.chunk_stride};
+}
 
 }  // namespace
 }  // namespace tokenloom

@@ -4,7 +4,8 @@
 // files must be plain data, or the linker could pick their copy of an inline function for everyone.
 //
 // Every loop keeps one rule: the arithmetic behind an output depends on that output's own row alone. Tile
-// shapes decide which outputs are computed together, never the order of a sum.
+// shapes decide which outputs are computed together, never the order of a sum. And all instruction sets do
+// the same arithmetic: sums of integers are exact, and each operation on floats is one that IEEE 754 defines.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +16,7 @@ namespace tokenloom {
 constexpr int kLanes = 16;          // floats in a vector, on every instruction set
 constexpr int kPanel = 32;          // outputs that are packed side by side; also the bits in a mask word
 constexpr int kBlock = 32;          // inputs that share one scale
+constexpr int kChunkBlocks = 16;    // of a panel, that stay in a core's first cache while rows pass by
 constexpr int kPageTokens = 32;     // positions in a page of the KV cache
 constexpr int kSegmentPages = 8;    // attention runs over segments of this many pages, at fixed positions
 constexpr int kMaxHeadSize = 1024;  // bounds the loops' stack buffers
@@ -42,41 +44,79 @@ struct Source {
   const uint8_t* data;
 };
 
-// One panel times some rows that `prepare` made.
+// Rows of activations, ready to be multiplied by weights of one format: [chunk][row][block of the chunk].
+struct Prepared {
+  uint8_t* data;
+  size_t block_bytes;
+  size_t chunk_stride;
+};
+
+// Some blocks of some rows, on their way to being `Prepared`.
+struct Preparation {
+  Format format;    // of the weights
+  const float* in;  // the first row's first block
+  size_t stride;
+  int rows;
+  int first_block, blocks;
+  Prepared out;                 // from the first row on
+  bool high_precision = false;  // each row becomes two: the second holds what the first one's rounding lost
+  const float* norm_weight = nullptr;  // for each column of a whole row, a factor
+  float* squares = nullptr;            // with a norm: each block's sum of squares goes to [block][row]
+  size_t squares_stride = 0;
+};
+
+// One panel times some prepared rows.
 struct Product {
   const Packed* weights;
   int panel;
-  const uint8_t* rows;
-  size_t row_bytes;
+  Prepared inputs;
   int count;
-  bool high_precision;
   float* out;  // the panel's first output in the first row
   size_t out_stride;
-  bool accumulate;
+  bool accumulate = false;
+  const float* factors = nullptr;  // for each row, a factor of its outputs
+  bool high_precision = false;     // as the rows were prepared
 };
 
-// One head's query against one segment. The result is the weighted sum of values, padded to whole vectors,
-// then the highest score, then the sum of the weights.
-struct Query {
-  const float* vector;
-  int begin, end;  // the visible positions within the segment
-  float* partial;
+// How the KV cache holds a vector: as integers, with one scale in bf16 for each position and head.
+enum class KVFormat { kInt16, kInt8 };
+
+// The keys or the values of one head in a page: a line of scales, and then the integers. Those go in pairs
+// along the sum that they are read for, so keys are [pair of dimensions][position][2], and values are
+// [pair of positions][dimension][2].
+struct KVPart {
+  KVFormat format;
+  int size;      // dimensions
+  int stride;    // the same, with padding
+  int rotation;  // a Hadamard transform turns each run of so many dimensions; 0 for none
+  int offset;    // of the scales, in bytes from the head's start
+  bool pairs_positions;
 };
 
-// One KV head's share of a page. Keys are [dimension][position], and the values that follow are
-// [position][value_stride]. A latent head has only the second part, which then holds the keys.
+// A latent head stores only its keys, laid out as values. Its values are their first dimensions.
 struct HeadLayout {
-  int key_size;
-  int value_size;
-  int values_at;  // 0 in a latent head
-  int value_stride;
+  KVPart keys, values;
+  int bytes;
 };
+
+// One head's query against one segment.
+//
+// Its `state` sums up the segments so far: the weighted sum of values, padded to whole vectors; then the
+// power of two by which the weights have been divided; then the sum of the weights.
+struct Query {
+  const int16_t* words;  // these two are from `prepare_query`
+  float scale;
+  int begin, end;  // the visible positions within the segment
+  float* state;
+};
+
+constexpr float kPowerOfEmptyState = -1e30f;  // the rest of such a state is zero
 
 // One KV head's share of a segment.
 struct Segment {
-  const uint16_t* pages[kSegmentPages];
-  HeadLayout layout;
-  float scale;
+  const HeadLayout* layout;
+  const uint8_t* pages[kSegmentPages];
+  const uint8_t* upcoming[kSegmentPages];  // what this thread is likely to read next; the rest are null
 };
 
 enum class ActivationKind { kIdentity, kSilu, kGelu, kSigmoid, kReluSquared, kClampedSwiglu };
@@ -118,9 +158,7 @@ struct Loops {
 
   void (*pack)(const Source& source, const Packed& packed, int panel);
   void (*unpack_row)(const Packed& packed, int output, float* out);
-  // Turns a row of inputs into what `multiply` reads. `high_precision` asks for about 16 bits instead of 8.
-  size_t (*prepared_bytes)(const Packed& weights, bool high_precision);
-  void (*prepare)(const Packed& weights, bool high_precision, const float* row, uint8_t* out);
+  void (*prepare)(const Preparation& preparation);
   void (*multiply)(const Product& product);
 
   // These take any width, and touch nothing beyond it.
@@ -133,9 +171,15 @@ struct Loops {
   void (*soft_cap)(float cap, int width, float* target);
   void (*rope)(float* row, int heads, int head_size, const float* cosines, const float* sines, int pairs);
 
-  void (*store_kv)(const HeadLayout& layout, const float* key, const float* value, int slot, uint16_t* page);
+  void (*store_kv)(const KVPart& part, const float* vector, int slot, uint8_t* head);
+  // `words` needs room for twice the keys' stride, and kLanes more. Returns the query's scale.
+  float (*prepare_query)(const HeadLayout& layout, const float* query, float scale, int16_t* words);
+  // Adds a segment to each query's state.
   void (*attend)(const Segment& segment, const Query* queries, int count);
-  void (*merge)(const float* partials, int count, size_t stride, int value_size, float sink, float* out);
+  // Adds a state of one segment to that of all before it, exactly as `attend` would have.
+  void (*merge)(const HeadLayout& layout, const float* segment, float* state);
+  // The sink is one more score, with no value.
+  void (*finish_attention)(const HeadLayout& layout, const float* state, float sink, float* out);
 
   // The state is the last taps - 1 rows of these channels.
   void (*convolve)(const Convolution& layer, int first, int channels, float* state, const RecurrentRow* rows,
@@ -148,13 +192,18 @@ struct Loops {
   double (*exp_sum)(const float* values, int count, float shift, float* out);
   // The first index from `start` whose value is above `bound`, or `count`.
   int (*next_above)(const float* values, int start, int count, float bound);
+  // The first index from `start` whose noise, as a fraction of 1, may be below its weight times `bound`; or
+  // `count`.
+  int (*next_contender)(const float* weights, int start, int count, uint64_t key, float bound);
   void (*apply_mask)(float* values, int count, const uint32_t* mask);
 };
 
 extern const Loops kPortableLoops;
 extern const Loops kAvx2Loops;
+extern const Loops kAvxVnniLoops;
 extern const Loops kAvx512Loops;
 extern const Loops kAvx512VnniLoops;
 extern const Loops kNeonLoops;
+extern const Loops kNeonI8mmLoops;
 
 }  // namespace tokenloom

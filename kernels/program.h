@@ -3,7 +3,9 @@
 // src/tokenloom/models/graph.py says what each operation computes.
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -26,99 +28,129 @@ struct ScanLayer {
   float least_step, most_step;
 };
 
+// What a stage has cost.
+struct Timer {
+  double seconds = 0;
+  LoopCounts in_loops;  // the rest of the time was on one thread
+};
+
 // Shapes are checked as operations are added and indices as a step begins, so no caller can make a loop
 // reach outside its memory.
 class Program {
  public:
-  using Buffer = int;
+  using BufferId = int;
   using Floats = std::vector<float>;
   // In each of some equal parts of a buffer's row, `width` columns from `start` on.
   struct Piece {
-    Buffer source;
+    BufferId source;
     int start, width;
   };
 
   Program(Cpu& cpu, Cache& cache) : cpu_(cpu), cache_(cache) {}
   Program(const Program&) = delete;
 
-  Buffer buffer(int width);
+  BufferId buffer(int width);
   // Registers the angles for each position; a pair of dimensions turns by position times its frequency.
   // It is also scaled by `magnitude`.
   int rope_table(Floats frequencies, float magnitude);
 
   // Operations on each row by itself, in row_operations.cpp.
-  void embed(Buffer out, const Matrix& table);
+  void embed(BufferId out, const Matrix& table);
+  // Copies the rows that `run` is given.
+  void given_rows(BufferId out);
   // Each `group` of columns is normalized apart.
-  void rms_norm(Buffer out, Buffer in, Floats weight, int group, float epsilon);
-  // Each buffer gets, or with `accumulate` gains, the input times its matrix.
-  void linear(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate);
-  void head_linear(Buffer out, Buffer in, std::vector<Matrix> matrices);
-  void add_bias(Buffer target, Floats bias);
-  void activate(Buffer out, Buffer in, std::optional<Buffer> times, Activation activation);
-  void gate_heads(Buffer target, Buffer gates);
-  void add(Buffer target, Buffer in, float factor);
-  void scale(Buffer target, float factor);
-  void concatenate(Buffer out, std::vector<Piece> pieces, int parts);
-  void moe(Buffer target, Buffer in, Buffer scores, MoE layer, bool accumulate);
-  void lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id);
+  void rms_norm(BufferId out, BufferId in, Floats weight, int group, float epsilon);
+  // Each buffer gets, or with `accumulate` gains, the input times its matrix; or the input's norm, if one is
+  // given.
+  void linear(std::vector<std::pair<BufferId, Matrix>> targets, BufferId in, bool accumulate,
+              std::optional<FoldedNorm> norm = {});
+  void head_linear(BufferId out, BufferId in, std::vector<Matrix> matrices);
+  void add_bias(BufferId target, Floats bias);
+  void activate(BufferId out, BufferId in, std::optional<BufferId> times, Activation activation);
+  void gate_heads(BufferId target, BufferId gates);
+  void add(BufferId target, BufferId in, float factor);
+  void scale(BufferId target, float factor);
+  void concatenate(BufferId out, std::vector<Piece> pieces, int parts);
+  void moe(BufferId target, BufferId in, BufferId scores, MoE layer, bool accumulate,
+           std::optional<FoldedNorm> norm = {});
+  void lora(BufferId target, BufferId in, const Matrix& down, const Matrix& up, int lora_id);
 
   // Operations that depend on a row's position or on earlier rows, in sequence_operations.cpp.
-  void rope(Buffer target, int rope_table, int head_size);
-  void scale_by_position(Buffer target, float beta, int period);
-  void store_kv(int layer, Buffer keys, Buffer values);
-  void attend(Buffer out, Buffer queries, int layer, float scale, Floats sinks);
+  void rope(BufferId target, int rope_table, int head_size);
+  void scale_by_position(BufferId target, float beta, int period);
+  void store_kv(int layer, BufferId keys, BufferId values);
+  void attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks);
   // `weights` is [channel][tap].
-  void convolve(Buffer out, Buffer in, const Floats& weights, const Floats& bias, bool silu);
+  void convolve(BufferId out, BufferId in, const Floats& weights, const Floats& bias, bool silu);
   // With `betas`, the gated delta rule; without, Mamba-2.
-  void scan(Buffer out, Buffer in, Buffer steps, std::optional<Buffer> betas, ScanLayer layer);
+  void scan(BufferId out, BufferId in, BufferId steps, std::optional<BufferId> betas, ScanLayer layer);
 
   // Drops the rows whose output nobody wants from these buffers. Nothing after it may write to the cache.
-  void keep_wanted(std::vector<Buffer> buffers);
+  void keep_wanted(std::vector<BufferId> buffers);
 
-  // Runs a step. The wanted rows of `result` stay readable until the next one.
-  Rows run(const std::vector<Span>& spans, Buffer result);
-  int width(Buffer buffer) const { return buffers_.at(buffer).width; }
+  // Runs a step. The wanted rows of `result` stay readable until the next one. `given` has a padded row for
+  // each token, if the program reads any.
+  Rows run(const std::vector<Span>& spans, BufferId result, std::span<const float> given = {});
+  int width(BufferId buffer) const { return buffers_.at(buffer).width; }
+  // For each stage in order, its kind and what it has cost since the last call.
+  std::vector<std::pair<std::string, Timer>> take_timers();
 
  private:
-  struct Storage {
-    int width;
-    Memory memory;
-  };
   struct RopeTable {
     Floats frequencies;
     float magnitude;
     Floats table;  // for each row, the cosines and then the sines
   };
 
-  // Adds an operation that calls `body(row)` for each row.
+  void add_operation(RowOperation operation);
+  // Adds an operation that calls `body(row, first_column, columns)`. See RowOperation for the first two.
   template <class Body>
-  void for_each_row(Body body) {
-    operations_.push_back([this, body = std::move(body)] { cpu_.each_row(count(), body); });
+  void for_each_row(int group, std::vector<BufferId> touched, Body body, bool writes_cache = false) {
+    RowOperation operation{group, {}, {}, nullptr, writes_cache};
+    for (BufferId id : touched) operation.buffers.push_back(&buffers_.at(id));
+    operation.run = [body = std::move(body)](const Region& region) {
+      for (int row = region.first_row; row < region.end_row; ++row)
+        body(row, region.first_column, region.columns);
+    };
+    add_operation(std::move(operation));
   }
-  void recur(Buffer out, std::vector<Buffer> inputs, int parts, size_t part_floats,
+  void add_stage(const char* name, std::function<void()> body);
+  // Adds the operation that fills it, too.
+  Operand& add_operand(BufferId in, std::set<Format> formats, std::optional<FoldedNorm> norm);
+  void store_part(const KVLayer& layer, const KVPart& part, BufferId in);
+  void recur(BufferId out, std::vector<BufferId> inputs, int parts, size_t part_floats,
              Recurrence::Advance advance);
 
   int count() const { return static_cast<int>(rows_.size()); }
-  Rows rows(Buffer buffer) const;
+  Rows rows(BufferId buffer) const { return buffers_[buffer].rows(); }
   void check(const Span& span) const;
   void load(const std::vector<Span>& spans);
+  void mark_pages_in_use(const Span& span);
+  void make_room();
   void prepare_positions();
 
   Cpu& cpu_;
   Cache& cache_;
-  Attention attention_;
+  AttentionContext attention_;
   RecurrenceRunner recurrences_;
   ExpertRunner experts_;
   LoraRunner loras_;
-  std::vector<Storage> buffers_;
+  std::deque<Buffer> buffers_;  // stages point into these two, which never move what they hold
+  std::deque<Operand> operands_;
+  Memory operand_memory_[2];  // a stage reads one operand while it fills the next
   std::vector<RopeTable> rope_tables_;
-  std::vector<std::function<void()>> operations_;
+  std::vector<std::unique_ptr<Stage>> stages_;
+  std::vector<Timer> timers_;  // for each stage
+  int most_active_experts_ = 0;
   int vocabulary_ = 0;
+  size_t given_stride_ = 0;
   bool narrowed_ = false;
+  bool is_recurrent_ = false;
 
   const std::vector<Span>* spans_ = nullptr;  // during a step
   std::vector<TokenRow> rows_;                // those still being computed
   std::vector<int> wanted_;
+  const float* given_ = nullptr;
 };
 
 }  // namespace tokenloom

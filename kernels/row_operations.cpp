@@ -1,8 +1,11 @@
 // A program's operations on each row by itself.
+#include "linear.h"
 #include "program.h"
 
 namespace tokenloom {
 namespace {
+
+constexpr int kWholeRows = RowOperation::kWholeRows, kAnyColumns = 1;
 
 void check_alike(const std::vector<Matrix>& matrices, int outputs, int inputs) {
   for (const Matrix& matrix : matrices) {
@@ -30,65 +33,77 @@ void check_router(const Router& router, int experts) {
 
 }  // namespace
 
-void Program::embed(Buffer out, const Matrix& table) {
+void Program::embed(BufferId out, const Matrix& table) {
   require(width(out) == table.packed.inputs, "the embedding does not fit");
   vocabulary_ = vocabulary_ == 0 ? table.packed.outputs : std::min(vocabulary_, table.packed.outputs);
-  for_each_row([=, this](int row) { cpu_.loops.unpack_row(table.packed, rows_[row].token, rows(out)[row]); });
+  for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
+    cpu_.loops.unpack_row(table.packed, rows_[row].token, rows(out)[row]);
+  });
 }
 
-void Program::rms_norm(Buffer out, Buffer in, Floats weight, int group, float epsilon) {
+void Program::given_rows(BufferId out) {
+  require(given_stride_ == 0 && !narrowed_, "rows are given once, before any are dropped");
+  given_stride_ = round_up(width(out), kBlock);
+  for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
+    std::copy_n(given_ + row * given_stride_, width(out), rows(out)[row]);
+  });
+}
+
+void Program::rms_norm(BufferId out, BufferId in, Floats weight, int group, float epsilon) {
   const int size = width(in);
   require(width(out) == size && weight.size() == size_t(size) && group > 0 && size % group == 0,
           "a norm does not fit its buffer");
-  for_each_row([=, this](int row) {
-    for (int start = 0; start < size; start += group)
+  for_each_row(group, {out, in}, [=, this](int row, int first, int columns) {
+    for (int start = first; start < first + columns; start += group)
       cpu_.loops.rms_norm(rows(in)[row] + start, weight.data() + start, group, epsilon,
                           rows(out)[row] + start);
   });
 }
 
-void Program::linear(std::vector<std::pair<Buffer, Matrix>> targets, Buffer in, bool accumulate) {
-  std::map<Format, std::vector<std::pair<Buffer, Matrix>>> by_format;
+void Program::linear(std::vector<std::pair<BufferId, Matrix>> targets, BufferId in, bool accumulate,
+                     std::optional<FoldedNorm> norm) {
+  require(!targets.empty(), "a product needs a matrix");
+  std::set<Format> formats;
+  std::vector<LinearStage::Target> bound;
   for (const auto& [out, matrix] : targets) {
     require(matrix.packed.inputs == width(in) && matrix.packed.outputs == width(out),
             "a matrix does not fit");
-    by_format[matrix.packed.format].emplace_back(out, matrix);
+    formats.insert(matrix.packed.format);
+    bound.push_back({&buffers_[out], matrix});
   }
-  for (const auto& entry : by_format) {
-    operations_.push_back([=, this, group = entry.second, bound = std::vector<Target>()]() mutable {
-      bound.clear();
-      for (const auto& [out, matrix] : group) bound.push_back({&matrix.packed, rows(out)});
-      cpu_.multiply(rows(in), count(), bound, {.accumulate = accumulate});
-    });
-  }
+  Operand& operand = add_operand(in, std::move(formats), std::move(norm));
+  stages_.push_back(std::make_unique<LinearStage>(cpu_, operand, bound, accumulate));
 }
 
-void Program::head_linear(Buffer out, Buffer in, std::vector<Matrix> matrices) {
+void Program::head_linear(BufferId out, BufferId in, std::vector<Matrix> matrices) {
   const int heads = static_cast<int>(matrices.size());
   require(heads > 0 && width(in) % heads == 0 && width(out) % heads == 0 && width(in) / heads <= kMaxHeadSize,
           "each head needs a matrix");
   check_alike(matrices, width(out) / heads, width(in) / heads);
-  operations_.push_back([=, this] { cpu_.multiply_heads(rows(in), count(), matrices, rows(out)); });
+  add_stage("linear by head", [=, this] { cpu_.multiply_heads(rows(in), count(), matrices, rows(out)); });
 }
 
-void Program::add_bias(Buffer target, Floats bias) {
+void Program::add_bias(BufferId target, Floats bias) {
   const int size = width(target);
   require(bias.size() == size_t(size), "a bias does not fit its buffer");
-  for_each_row([=, this](int row) { cpu_.loops.add_scaled(bias.data(), 1.0f, size, rows(target)[row]); });
-}
-
-void Program::activate(Buffer out, Buffer in, std::optional<Buffer> times, Activation activation) {
-  const int size = width(out);
-  require(width(in) == size && width(times.value_or(in)) == size, "an activation keeps its width");
-  for_each_row([=, this](int row) {
-    cpu_.loops.activate(activation, rows(in)[row], times ? rows(*times)[row] : nullptr, size, rows(out)[row]);
+  for_each_row(kAnyColumns, {target}, [=, this](int row, int first, int columns) {
+    cpu_.loops.add_scaled(bias.data() + first, 1.0f, columns, rows(target)[row] + first);
   });
 }
 
-void Program::gate_heads(Buffer target, Buffer gates) {
+void Program::activate(BufferId out, BufferId in, std::optional<BufferId> times, Activation activation) {
+  const int size = width(out);
+  require(width(in) == size && width(times.value_or(in)) == size, "an activation keeps its width");
+  for_each_row(kAnyColumns, {out, in, times.value_or(in)}, [=, this](int row, int first, int columns) {
+    const float* factors = times ? rows(*times)[row] + first : nullptr;
+    cpu_.loops.activate(activation, rows(in)[row] + first, factors, columns, rows(out)[row] + first);
+  });
+}
+
+void Program::gate_heads(BufferId target, BufferId gates) {
   const int heads = width(gates), size = width(target) / heads;
   require(width(target) % heads == 0, "each head needs a gate");
-  for_each_row([=, this](int row) {
+  for_each_row(kWholeRows, {target, gates}, [=, this](int row, int, int) {
     for (int head = 0; head < heads; ++head) {
       float gate;
       cpu_.loops.activate({ActivationKind::kSigmoid}, rows(gates)[row] + head, nullptr, 1, &gate);
@@ -97,18 +112,20 @@ void Program::gate_heads(Buffer target, Buffer gates) {
   });
 }
 
-void Program::add(Buffer target, Buffer in, float factor) {
-  const int size = width(in);
-  require(width(target) == size, "a sum keeps its width");
-  for_each_row([=, this](int row) { cpu_.loops.add_scaled(rows(in)[row], factor, size, rows(target)[row]); });
+void Program::add(BufferId target, BufferId in, float factor) {
+  require(width(target) == width(in), "a sum keeps its width");
+  for_each_row(kAnyColumns, {target, in}, [=, this](int row, int first, int columns) {
+    cpu_.loops.add_scaled(rows(in)[row] + first, factor, columns, rows(target)[row] + first);
+  });
 }
 
-void Program::scale(Buffer target, float factor) {
-  for_each_row(
-      [=, this, size = width(target)](int row) { cpu_.loops.scale(factor, size, rows(target)[row]); });
+void Program::scale(BufferId target, float factor) {
+  for_each_row(kAnyColumns, {target}, [=, this](int row, int first, int columns) {
+    cpu_.loops.scale(factor, columns, rows(target)[row] + first);
+  });
 }
 
-void Program::concatenate(Buffer out, std::vector<Piece> pieces, int parts) {
+void Program::concatenate(BufferId out, std::vector<Piece> pieces, int parts) {
   int64_t total = 0;
   for (const Piece& piece : pieces) {
     require(parts > 0 && piece.source != out && piece.start >= 0 && piece.width > 0 &&
@@ -117,7 +134,7 @@ void Program::concatenate(Buffer out, std::vector<Piece> pieces, int parts) {
     total += int64_t{piece.width} * parts;
   }
   require(total == width(out), "the pieces do not fill their buffer");
-  for_each_row([=, this](int row) {
+  for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
     float* next = rows(out)[row];
     for (int part = 0; part < parts; ++part) {
       for (const auto [source, start, size] : pieces)
@@ -126,25 +143,35 @@ void Program::concatenate(Buffer out, std::vector<Piece> pieces, int parts) {
   });
 }
 
-void Program::moe(Buffer target, Buffer in, Buffer scores, MoE layer, bool accumulate) {
+void Program::moe(BufferId target, BufferId in, BufferId scores, MoE layer, bool accumulate,
+                  std::optional<FoldedNorm> norm) {
   const int experts = width(scores);
-  require(target != in && !layer.up.matrices.empty(), "the experts need a buffer of their own");
+  require(!layer.up.matrices.empty(), "there are no experts");
   const int inner = layer.up.first().outputs;
-  if (!layer.gate.matrices.empty()) check_projection(layer.gate, experts, inner, width(in));
+  if (layer.is_gated()) check_projection(layer.gate, experts, inner, width(in));
   check_projection(layer.up, experts, inner, width(in));
   check_projection(layer.down, experts, width(target), inner);
   check_router(layer.router, experts);
-  operations_.push_back([=, this] {
-    if (!accumulate) std::fill_n(rows(target).data, count() * rows(target).stride, 0.0f);
-    experts_.run(cpu_, layer, rows(in), rows(scores), count(), rows(target));
+  most_active_experts_ = std::max(most_active_experts_, layer.router.active);
+
+  std::set<Format> formats{layer.up.first().format};
+  if (layer.is_gated()) formats.insert(layer.gate.first().format);
+  Operand& operand = add_operand(in, std::move(formats), std::move(norm));
+  const Router router = layer.router;
+  for_each_row(experts, {scores},
+               [=, this](int row, int, int) { experts_.choose(cpu_, router, rows(scores)[row], row); });
+  add_stage("experts", [=, this, &operand] { experts_.run(cpu_, layer, operand, count()); });
+  for_each_row(kAnyColumns, {target}, [=, this](int row, int first, int columns) {
+    if (!accumulate) std::fill_n(rows(target)[row] + first, columns, 0.0f);
+    experts_.add_outputs(cpu_, router, {row, row + 1, first, columns}, rows(target));
   });
 }
 
-void Program::lora(Buffer target, Buffer in, const Matrix& down, const Matrix& up, int lora_id) {
+void Program::lora(BufferId target, BufferId in, const Matrix& down, const Matrix& up, int lora_id) {
   require(down.packed.inputs == width(in) && down.packed.outputs == up.packed.inputs &&
               up.packed.outputs == width(target),
           "an adapter does not fit");
-  operations_.push_back([=, this] {
+  add_stage("LoRA", [=, this] {
     std::vector<int> own;
     for (int row = 0; row < count(); ++row) {
       if (rows_[row].span->lora_id == lora_id) own.push_back(row);

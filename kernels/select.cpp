@@ -74,29 +74,4 @@ std::vector<int64_t> top_mass(std::span<const float> keys, std::span<const float
   return indices;
 }
 
-int64_t draw(std::span<const float> weights, double fraction) {
-  constexpr size_t kRun = 256, kWays = 8;  // sums of runs, so that only one run is walked entry by entry
-  std::vector<double> ends;
-  double total = 0;
-  for (size_t start = 0; start < weights.size(); start += kRun) {
-    double ways[kWays] = {};
-    const size_t end = std::min(start + kRun, weights.size());
-    size_t i = start;
-    for (; i + kWays <= end; i += kWays) {
-      for (size_t way = 0; way < kWays; ++way) ways[way] += weights[i + way];
-    }
-    for (; i < end; ++i) total += weights[i];
-    for (double way : ways) total += way;
-    ends.push_back(total);
-  }
-  const double goal = std::min(fraction * total, std::nextafter(total, 0.0));
-  const size_t run = static_cast<size_t>(std::upper_bound(ends.begin(), ends.end() - 1, goal) - ends.begin());
-  double sum = run == 0 ? 0 : ends[run - 1];
-  size_t chosen = run * kRun;
-  for (size_t i = chosen; i < std::min((run + 1) * kRun, weights.size()) && sum <= goal; ++i) {
-    if (weights[i] > 0) chosen = i, sum += weights[i];
-  }
-  return static_cast<int64_t>(chosen);
-}
-
 }  // namespace tokenloom

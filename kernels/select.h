@@ -15,7 +15,4 @@ std::vector<int64_t> top_k(const Loops& loops, std::span<const float> values, in
 // indices. At least one is chosen.
 std::vector<int64_t> top_mass(std::span<const float> keys, std::span<const float> weights, double mass);
 
-// The index at which the running sum of the weights passes `fraction` of their total. Its weight is never 0.
-int64_t draw(std::span<const float> weights, double fraction);
-
 }  // namespace tokenloom

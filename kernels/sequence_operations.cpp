@@ -1,64 +1,78 @@
 // A program's operations that depend on a row's position, or on the rows before it.
-#include <cmath>
-
+#include "portable_math.h"
 #include "program.h"
 
 namespace tokenloom {
 
-void Program::rope(Buffer target, int rope_table, int head_size) {
+void Program::rope(BufferId target, int rope_table, int head_size) {
   const int pairs = static_cast<int>(rope_tables_.at(rope_table).frequencies.size());
   require(head_size > 0 && 2 * pairs <= head_size, "a head has too few dimensions");
-  for_each_row([=, this, heads = width(target) / head_size](int row) {
+  for_each_row(head_size, {target}, [=, this](int row, int first, int columns) {
     const float* cosines = rope_tables_[rope_table].table.data() + size_t{2} * pairs * row;
-    cpu_.loops.rope(rows(target)[row], heads, head_size, cosines, cosines + pairs, pairs);
+    cpu_.loops.rope(rows(target)[row] + first, columns / head_size, head_size, cosines, cosines + pairs,
+                    pairs);
   });
 }
 
-void Program::scale_by_position(Buffer target, float beta, int period) {
+void Program::scale_by_position(BufferId target, float beta, int period) {
   require(period > 0, "a period cannot be empty");
-  for_each_row([=, this, size = width(target)](int row) {
-    const float factor = 1 + beta * std::log(static_cast<float>(1 + rows_[row].position / period));
-    cpu_.loops.scale(factor, size, rows(target)[row]);
+  for_each_row(1, {target}, [=, this](int row, int first, int columns) {
+    const float factor = 1 + beta * static_cast<float>(logarithm(1 + rows_[row].position / period));
+    cpu_.loops.scale(factor, columns, rows(target)[row] + first);
   });
 }
 
-void Program::store_kv(int layer, Buffer keys, Buffer values) {
+void Program::store_kv(int layer, BufferId keys, BufferId values) {
   const KVLayer kv = cache_.kv_layer(layer);
   require(width(keys) == kv.kv_heads * kv.key_size &&
               (kv.is_latent ? values == keys : width(values) == kv.kv_heads * kv.value_size),
           "the keys and values do not fit the cache");
   require(!narrowed_, "rows have been dropped");
-  operations_.push_back([=, this] { attention_.store(cpu_, cache_, kv, rows(keys), rows(values)); });
+  store_part(kv, kv.head.keys, keys);
+  if (!kv.is_latent) store_part(kv, kv.head.values, values);
 }
 
-void Program::attend(Buffer out, Buffer queries, int layer, float scale, Floats sinks) {
+void Program::store_part(const KVLayer& layer, const KVPart& part, BufferId in) {
+  const auto store = [=, this](int row, int first, int columns) {
+    const int position = rows_[row].position, page = page_table(rows_[row], layer)[position / kPageTokens];
+    for (int column = first; column < first + columns; column += part.size)
+      cpu_.loops.store_kv(part, rows(in)[row] + column, position % kPageTokens,
+                          cache_.head(layer, page, column / part.size));
+  };
+  for_each_row(part.size, {in}, store, true);
+}
+
+void Program::attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks) {
   const KVLayer kv = cache_.kv_layer(layer);
   const int heads = width(queries) / kv.key_size;
   require(width(queries) % (kv.kv_heads * kv.key_size) == 0 && width(out) == heads * kv.value_size &&
               (sinks.empty() || sinks.size() == size_t(heads)),
           "attention does not fit the cache");
-  const AttentionLayer settings{kv, heads, scale, std::move(sinks)};
-  operations_.push_back([=, this] { attention_.attend(cpu_, cache_, settings, rows(queries), rows(out)); });
+  require(out != queries && scale > 0, "attention needs a buffer of its own, and a positive scale");
+  stages_.push_back(std::make_unique<AttentionStage>(cpu_, cache_, attention_,
+                                                     AttentionLayer{kv, heads, scale, std::move(sinks)},
+                                                     buffers_[queries], buffers_[out]));
 }
 
-void Program::recur(Buffer out, std::vector<Buffer> inputs, int parts, size_t part_floats,
+void Program::recur(BufferId out, std::vector<BufferId> inputs, int parts, size_t part_floats,
                     Recurrence::Advance advance) {
   require(!narrowed_, "rows have been dropped");
   Recurrence recurrence{parts, part_floats, {}, {}, std::move(advance)};
   size_t row_floats = 0;
-  for (Buffer input : inputs) {
+  for (BufferId input : inputs) {
     require(input != out, "a recurrence needs its inputs for the log");
     row_floats += recurrence.input_floats.emplace_back(round_up(width(input), kLanes));
   }
   recurrence.layer = cache_.add_state_layer(parts * part_floats, row_floats);
-  operations_.push_back([=, this] {
+  is_recurrent_ = true;
+  add_stage("recurrence", [=, this] {
     std::vector<Rows> bound;
-    for (Buffer input : inputs) bound.push_back(rows(input));
+    for (BufferId input : inputs) bound.push_back(rows(input));
     recurrences_.run(cpu_, cache_, recurrence, *spans_, bound, rows(out));
   });
 }
 
-void Program::convolve(Buffer out, Buffer in, const Floats& weights, const Floats& bias, bool silu) {
+void Program::convolve(BufferId out, BufferId in, const Floats& weights, const Floats& bias, bool silu) {
   const int channels = width(in), taps = static_cast<int>(weights.size()) / channels;
   require(width(out) == channels && weights.size() == size_t(taps) * channels && taps > 1 &&
               taps <= kMaxTaps && (bias.empty() || bias.size() == size_t(channels)),
@@ -77,7 +91,8 @@ void Program::convolve(Buffer out, Buffer in, const Floats& weights, const Float
         });
 }
 
-void Program::scan(Buffer out, Buffer in, Buffer steps, std::optional<Buffer> betas, ScanLayer layer) {
+void Program::scan(BufferId out, BufferId in, BufferId steps, std::optional<BufferId> betas,
+                   ScanLayer layer) {
   const size_t count = layer.key_heads.size();
   require(size_t(width(steps)) == count && width(betas.value_or(steps)) == width(steps) &&
               layer.rates.size() == count && layer.step_biases.size() == count &&
@@ -104,7 +119,7 @@ void Program::scan(Buffer out, Buffer in, Buffer steps, std::optional<Buffer> be
                      .most_step = layer.most_step,
                      .skip = layer.skips[index]});
   }
-  std::vector<Buffer> inputs{in, steps};
+  std::vector<BufferId> inputs{in, steps};
   if (betas) inputs.push_back(*betas);
   recur(out, inputs, static_cast<int>(count), size_t(layer.key_size) * round_up(layer.value_size, kLanes),
         [=, this](int part, float* state, const RecurrentRow* some, int length) {

@@ -1,15 +1,22 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <immintrin.h>
 #endif
+#ifdef __linux__
+#include <sched.h>
+#endif
 
 namespace tokenloom {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+constexpr int kNeighbours = 3;  // whose runs a worker looks at in vain before it gives up
 constexpr auto kLongestSpin = std::chrono::milliseconds(2);
 constexpr int kSpinsBeforeYield = 256;
 
@@ -32,15 +39,30 @@ bool spin(const Ready& ready) {
   return false;
 }
 
+bool has_tasks(uint64_t bounds) { return (bounds >> 32) < (bounds & 0xffffffff); }
+
+// Only advice: a refusal costs speed and nothing else.
+void pin_this_thread([[maybe_unused]] const std::vector<int>& processors) {
+#ifdef __linux__
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int processor : processors) CPU_SET(processor, &set);
+  sched_setaffinity(0, sizeof set, &set);
+#endif
+}
+
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) { start(threads); }
 
 ThreadPool::~ThreadPool() { stop(); }
 
-void ThreadPool::resize(int threads) {
-  if (threads == size()) return;
+void ThreadPool::resize(int threads, const Placement& placement) {
+  if (threads == size_ && placement == placement_) return;
+  if (!placement.empty() && placement.size() != size_t(threads))
+    throw std::invalid_argument("each thread needs its processors");
   stop();
+  placement_ = placement;
   start(threads);
 }
 
@@ -48,7 +70,8 @@ void ThreadPool::resize(int threads) {
 void ThreadPool::start(int threads) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   stopping_ = false;
-  runs_ = std::vector<Run>(static_cast<size_t>(threads));
+  runs_ = std::make_unique<Run[]>(threads);
+  size_ = threads;
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
@@ -58,74 +81,92 @@ void ThreadPool::start(int threads) {
 }
 
 void ThreadPool::stop() {
-  {
-    std::lock_guard lock(sleep_);
-    stopping_ = true;
-    ++epoch_;
-  }
-  wake_.notify_all();
+  stopping_ = true;
+  for (int thread = 1; thread < size_; ++thread) wake(runs_[thread]);
   for (auto& worker : workers_) worker.join();
   workers_.clear();
-  runs_ = std::vector<Run>(1);
+  size_ = 1;
+}
+
+void ThreadPool::wake(Run& run) {
+  if (!run.is_asleep) return;
+  {
+    std::lock_guard lock(run.mutex);
+    run.is_asleep = false;
+  }
+  run.woken.notify_one();
 }
 
 void ThreadPool::run(int count, Call call, const void* context) {
   std::lock_guard caller(caller_);
+  const auto started = Clock::now();
   call_ = call;
   context_ = context;
   unfinished_.store(count, std::memory_order_relaxed);
-  resting_.store(false, std::memory_order_relaxed);
-  const uint64_t threads = runs_.size(), tasks = static_cast<uint64_t>(count);
-  for (uint64_t thread = 0; thread < threads; ++thread) {
-    const uint64_t first = tasks * thread / threads, end = tasks * (thread + 1) / threads;
-    runs_[thread].bounds.store(first << 32 | end, std::memory_order_release);
+  if (resting_.load(std::memory_order_relaxed)) resting_.store(false, std::memory_order_relaxed);
+  const int threads = std::min(size_, count);
+  for (int thread = 0; thread < threads; ++thread) {
+    const uint64_t first = uint64_t(count) * thread / threads, end = uint64_t(count) * (thread + 1) / threads;
+    runs_[thread].bounds = first << 32 | end;
+    wake(runs_[thread]);
   }
-  ++epoch_;
-  if (sleepers_ > 0) {
-    {
-      std::lock_guard lock(sleep_);
-    }
-    wake_.notify_all();
+  int done = 0;
+  for (int owner = 0; owner < threads; ++owner) done += take_tasks(0, owner);
+  const auto idle = Clock::now();
+  while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == done; })) {
   }
-  drain(0);
-  while (!spin([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
-  }
+  const auto ended = Clock::now();
+  counts_.loops += 1;
+  counts_.tasks += count;
+  counts_.seconds += std::chrono::duration<double>(ended - started).count();
+  counts_.waiting_seconds += std::chrono::duration<double>(ended - idle).count();
 }
 
-// `call_` is read only after a task is claimed. The loop cannot end before that task is counted, so even a
-// thread that woke for an earlier loop runs the right body.
-void ThreadPool::drain(int thread) {
+// Returns how many it ran. `call_` is read only after a task is claimed. The loop cannot end before that task
+// is counted, so even a thread that woke for an earlier loop runs the right body.
+int ThreadPool::take_tasks(int thread, int owner) {
+  auto& bounds = runs_[owner].bounds;
+  const bool is_own = thread == owner;
   int done = 0;
-  for (int step = 0; step < size(); ++step) {
-    auto& bounds = runs_[static_cast<size_t>((thread + step) % size())].bounds;
-    const bool own = step == 0;
-    uint64_t seen = bounds.load(std::memory_order_relaxed);
-    while ((seen >> 32) < (seen & 0xffffffff)) {
-      const uint64_t rest = own ? seen + (uint64_t{1} << 32) : seen - 1;
-      if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
-      call_(context_, static_cast<int>(own ? seen >> 32 : rest & 0xffffffff));
-      ++done;
-      seen = bounds.load(std::memory_order_relaxed);
-    }
+  for (uint64_t seen = bounds.load(std::memory_order_relaxed); has_tasks(seen);) {
+    const uint64_t rest = is_own ? seen + (uint64_t{1} << 32) : seen - 1;
+    if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
+    call_(context_, static_cast<int>(is_own ? seen >> 32 : rest & 0xffffffff), thread);
+    ++done;
+    seen = bounds.load(std::memory_order_relaxed);
   }
-  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_acq_rel);
+  return done;
+}
+
+// It may return with no task in sight, if others have taken them meanwhile.
+void ThreadPool::wait_for_tasks(int thread) {
+  Run& own = runs_[thread];
+  const auto is_called = [&] { return has_tasks(own.bounds) || stopping_; };
+  const auto deadline = Clock::now() + kLongestSpin;
+  while (!spin(is_called)) {
+    const bool makes_way = thread == size_ - 1 && resting_.load(std::memory_order_relaxed);
+    if (!makes_way && Clock::now() < deadline) continue;
+    // The caller writes the bounds and then reads this flag, so one of the two sees what the other wrote.
+    std::unique_lock lock(own.mutex);
+    own.is_asleep = true;
+    own.woken.wait(lock, [&] { return !own.is_asleep || is_called(); });
+    own.is_asleep = false;
+    return;
+  }
 }
 
 void ThreadPool::work(int thread) {
-  uint64_t seen = 0;
-  const auto called = [&] { return epoch_ != seen; };
-  while (true) {
-    const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
-    while (!spin(called)) {
-      if (!resting_.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() < deadline) continue;
-      std::unique_lock lock(sleep_);
-      ++sleepers_;
-      wake_.wait(lock, called);
-      --sleepers_;
+  if (!placement_.empty()) pin_this_thread(placement_[thread]);
+  while (!stopping_) {
+    wait_for_tasks(thread);
+    int done = take_tasks(thread, thread);
+    // A look that finds tasks has paid for itself, so fast cores go on to help slow ones however far away.
+    for (int step = 1, in_vain = 0; step < size_ && in_vain < kNeighbours; ++step) {
+      const int taken = take_tasks(thread, (thread + step) % size_);
+      in_vain += taken == 0;
+      done += taken;
     }
-    seen = epoch_;
-    if (stopping_) return;
-    drain(thread);
+    if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 }
 

@@ -2,19 +2,22 @@
 
 import numpy as np
 import pytest
+import torch
 
 from support import models
 from support.fake import outcome
 from support.gguf_files import write_gguf
 from tokenloom import _kernels
+from tokenloom._kernels import LogitKernels
 from tokenloom.backends.ledger import MemoryLedger
 from tokenloom.backends.protocol import Capacity, DeviceSampling, Span
-from tokenloom.backends.torch import TorchBackend, _DeviceLogits
+from tokenloom.backends.torch import TorchBackend, _DeviceLogits, best_device
+from tokenloom.backends.torch_sampling import sample
 from tokenloom.errors import UnsupportedError
 from tokenloom.options import Options
+from tokenloom.serving.engine_assembly import start_engine
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.inputs import RawPrompt
-from tokenloom.serving.loading import start_engine
 from tokenloom.serving.settings import EngineSettings
 
 FIRST, SECOND = (np.random.default_rng(seed).integers(0, 300, 300).tolist() for seed in (1, 2))
@@ -132,19 +135,17 @@ def test_torch_refuses_what_a_flat_batch_would_get_wrong(config, tmp_path):
         TorchBackend(models.checkpoint(tmp_path), Capacity(), "cpu", 2)
 
 
-def test_drawing_on_the_device_follows_the_same_distribution(folder):
-    backend = TorchBackend(models.checkpoint(folder), Capacity(), "cpu", 2)
-    output = backend.forward([Span(FIRST[:5], 0, [0], 1)])
-    logits = output.logits(0, 1)[0]
-    order = np.argsort(-logits)[:20]
-    weights = np.exp(models.log_softmax(logits[order] / 0.3))
-    for top_p, min_p in ((0.7, 0.0), (1.0, 0.3), (0.0, 0.0)):
-        kept = weights * ((np.cumsum(weights) - weights <= top_p) & (weights >= min_p * weights[0]))
-        drawn = [
-            output.sample(0, [DeviceSampling(0.3, 20, top_p, min_p, fraction)])[0]
-            for fraction in np.arange(0.5, 200) / 200
-        ]
-        assert np.allclose([drawn.count(token) / 200 for token in order], kept / kept.sum(), atol=0.01)
+def test_drawing_on_the_device_picks_the_tokens_of_our_own_sampler():
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((240, 500), np.float32) * 2
+    rows[0] = np.nan
+    biases = (np.array([3, 7, 3]), np.array([4, -np.inf, 1], np.float32))
+    chains = [(1, 0, 1, 0), (0.3, 20, 0.7, 0), (2, 0, 1, 0.3), (1, 0, 0, 0), (0, 0, 1, 0), (1.5, 0, 0.9, 0)] * 40
+    settings = [DeviceSampling(*chain, int(random.integers(2**64, dtype=np.uint64)), *biases) for chain in chains]
+    ours = LogitKernels.on("portable")
+    expected = [ours.sample(row.copy(), each)[0] for row, each in zip(rows, settings, strict=True)]
+    assert expected[0] == -1 and len(set(expected)) > 100
+    assert sample(torch.tensor(rows, device=best_device()), settings) == expected
 
 
 def answers(folder, samples_on_device, requests, watch=lambda backend: None):
@@ -161,8 +162,10 @@ def answers(folder, samples_on_device, requests, watch=lambda backend: None):
 
 def test_a_request_is_sampled_on_the_device_whatever_is_beside_it(folder, monkeypatch):
     plain = Options(temperature=0, max_tokens=30, n=2, ignore_eos=True)
-    biased = Options(max_tokens=40, logit_bias={"40": 100}, seed=1)  # with a seed it gets no drafts: a row is a token
-    expected = answers(folder, False, [plain, biased])
+    penalized = Options(
+        max_tokens=40, presence_penalty=1, ignore_eos=True, seed=1
+    )  # with a seed it gets no drafts: a row is a token
+    expected = answers(folder, False, [plain, penalized])
     copied = []
 
     def count_copied_rows(backend):
@@ -173,7 +176,7 @@ def test_a_request_is_sampled_on_the_device_whatever_is_beside_it(folder, monkey
             lambda self, start, stop, allowed: copied.append(stop - start) or real(self, start, stop),
         )
 
-    assert answers(folder, True, [plain, biased], count_copied_rows) == expected
+    assert answers(folder, True, [plain, penalized], count_copied_rows) == expected
     assert sum(copied) == 40
 
 

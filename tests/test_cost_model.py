@@ -29,6 +29,19 @@ def test_it_slows_down_faster_than_it_speeds_up():
     assert slower.token_budget == pytest.approx(faster.token_budget, abs=2) and slower.token_budget < 90
 
 
+@pytest.mark.parametrize(("row_seconds", "budget"), [(0.001, 250), (0.005, 128), (0.02, 50)])
+def test_while_only_prompts_are_read_a_step_may_take_a_second_to_be_efficient(row_seconds, budget):
+    assert trained(row_seconds, 0).prompt_budget == pytest.approx(budget, abs=1)
+
+
+def test_a_draft_costs_more_where_each_row_reads_weights_of_its_own():
+    dense, experts = trained(0.001, 0.02), trained(0.001, 0.02)
+    for rows in (1, 4, 2, 7) * 10:
+        dense.record(rows, 0.02 + 0.0005 * rows)
+        experts.record(rows, 0.01 + 0.01 * rows)
+    assert dense.min_accept_prob(1) < 0.1 and 0.3 < experts.min_accept_prob(1) < 0.55
+
+
 def test_drafts_pay_while_the_weights_set_the_pace():
     model = trained(0.001, 0.02)
     chances = [model.min_accept_prob(rows) for rows in (1, 8, 64)]

@@ -66,7 +66,7 @@ def watch_pages(made):
 
 
 @pytest.mark.parametrize("kinds", KINDS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),
     page_tokens=st.sampled_from([1, 4, 16, CONTEXT]),
@@ -75,12 +75,27 @@ def watch_pages(made):
     running=st.integers(1, 6),
     budget=st.sampled_from([1, 5, 32, 1000]),
     speculation=st.booleans(),
+    draft=st.sampled_from([None, None, 0.0, 0.3, "mtp"]),
+    uses_disk=st.booleans(),
     rollback=st.sampled_from([True, True, True, False]),
     is_short_of_bytes=st.booleans(),
     hang_ups=st.sets(st.integers(0, 5), max_size=2),
 )
 def test_any_load_gives_the_outputs_of_running_alone(
-    kinds, requests, page_tokens, spare, idle, running, budget, speculation, rollback, is_short_of_bytes, hang_ups
+    kinds,
+    requests,
+    page_tokens,
+    spare,
+    idle,
+    running,
+    budget,
+    speculation,
+    draft,
+    uses_disk,
+    rollback,
+    is_short_of_bytes,
+    hang_ups,
+    tmp_path_factory,
 ):
     expected = []
     for request in requests:
@@ -89,6 +104,7 @@ def test_any_load_gives_the_outputs_of_running_alone(
     rollback = rollback or kinds != "full"
     if not rollback:  # such a backend holds each sequence whole
         page_tokens = CONTEXT
+        draft, uses_disk = None, False
         budget = max(budget, 32)  # and starts again after every banned string, which would take many steps
     cache = {"page_tokens": page_tokens, "states": 0, "state_bytes": 5} | KINDS[kinds]
     least = cache_layout(**cache)
@@ -104,6 +120,8 @@ def test_any_load_gives_the_outputs_of_running_alone(
         budget=budget,
         speculation=speculation,
         rollback=rollback,
+        draft=draft,
+        disk=tmp_path_factory.mktemp("pages") if uses_disk else None,
     ) as made:
         watch_pages(made)
         gate = hold_first_step(made)
@@ -118,8 +136,9 @@ def test_any_load_gives_the_outputs_of_running_alone(
         eventually(lambda: made.engine.is_idle)
     assert made.engine.failure is None
     assert not made.scheduler.running and not made.scheduler.waiting
-    made.scheduler.cache.store.evict_all()
-    assert not any(pool.num_used or pool.num_taken for pool in made.scheduler.cache.pools.values())
+    for scheduler in (made.scheduler, getattr(made, "draft_scheduler", made.scheduler)):
+        scheduler.cache.store.evict_all()
+        assert not any(pool.num_used or pool.num_taken for pool in scheduler.cache.pools.values())
 
 
 def test_a_full_cache_preempts_and_drafts_are_used():
@@ -150,6 +169,13 @@ def test_a_prefix_is_shared_only_under_one_key_and_salt(owner, salt, cached):
         outcome(made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1), "ann"))
         stream = made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1, cache_salt=salt), owner)
         assert [e.usage.cached_tokens for batch in stream for e in batch if isinstance(e, Finish)] == [cached]
+
+
+def test_a_switch_lets_keys_share_a_prefix():
+    with rig(share_prefix_cache=True) as made:
+        outcome(made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1), "ann"))
+        *_, (*_, finish) = made.submit([RawPrompt([1, 2] * 15)], Options(max_tokens=1), "bob")
+        assert finish.usage.cached_tokens == 29
 
 
 def test_forced_text_takes_one_step():

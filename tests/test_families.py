@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from support import families, models
-from support.families import FAMILIES, TOKENS, assert_close, edit_config
+from support.families import FAMILIES, TOKENS, as_published, assert_close, edit_config
 from tokenloom import _kernels
 from tokenloom.backends.packing import packed_bytes
 from tokenloom.errors import SetupError, UnsupportedError
@@ -52,12 +52,19 @@ VARIANTS = {
 }
 
 
+def tolerance_of(family):
+    return 0.04 if "mxfp4" in family else 0.002  # quantized weights take 8-bit inputs
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_matches_transformers_on_every_instruction_set(family, tiny_family):
+def test_a_family_matches_transformers_with_the_same_bits_on_every_instruction_set(family, tiny_family):
     folder, expected = tiny_family(family)
-    for name in _kernels.instruction_sets():
-        got = models.logits_of(models.native(folder, instruction_set=name), TOKENS, 77)
-        assert_close(got, expected, 0.04 if "mxfp4" in family and name != "portable" else 0.002)  # 8-bit inputs
+    first, *others = (
+        models.logits_of(models.native(folder, instruction_set=name), TOKENS, 77)
+        for name in _kernels.instruction_sets()
+    )
+    assert_close(first, expected, tolerance_of(family))
+    assert all(np.array_equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,37 +81,6 @@ def test_quantized_it_stays_close_and_has_the_same_bits_in_any_chunks_on_any_thr
 def test_wrappers_and_rarer_settings_match_transformers(variant, tmp_path):
     expected = models.reference_logits(models.save_tiny(tmp_path, **VARIANTS[variant]), TOKENS)
     assert_close(models.logits_of(models.native(tmp_path), TOKENS), expected)
-
-
-def without(config, *keys):
-    return {key: value for key, value in config.items() if key not in keys}
-
-
-def as_published(family, config):
-    """The config as the first repositories spell it, which is also what llama.cpp's converter reads."""
-    if family.startswith("gemma4"):
-        config = without(config, "per_layer_config") | {"global_head_dim": 56}
-        return config | {"num_global_key_value_heads": 1 if config["attention_k_eq_v"] else None}
-    if family.startswith("granite"):
-        names = {"linear_attention": "mamba", "full_attention": "attention"}
-        return config | {"layer_types": [names.get(kind, kind) for kind in config["layer_types"]]}
-    if family.startswith("nemotron"):
-        letters = {
-            "linear_attention": "M",
-            "mamba": "M",
-            "full_attention": "*",
-            "attention": "*",
-            "mlp": "-",
-            "moe": "E",
-        }
-        pattern = "".join(letters[kind] for kind in config["layers_block_type"])
-        config = without(config, "layers_block_type", *(() if "E" in pattern else ("num_experts_per_tok",)))
-        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
-    if family == "lfm2":
-        return without(config, "intermediate_size") | {"block_ff_dim": config["intermediate_size"]}
-    if family == "glm":
-        return config | {"num_nextn_predict_layers": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
-    return config
 
 
 def published_copy(family, folder, target):
@@ -147,8 +123,8 @@ def converted(tiny_family, tmp_path_factory):
 @pytest.mark.extras
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "lfm3"])
 def test_a_converted_family_matches_transformers(family, converted, tiny_family):
-    backend = models.native(converted[family], instruction_set="portable")
-    assert_close(models.logits_of(backend, TOKENS), tiny_family(family)[1])
+    got = models.logits_of(models.native(converted[family]), TOKENS)
+    assert_close(got, tiny_family(family)[1], tolerance_of(family))
 
 
 def test_mxfp4_keeps_its_size(tiny_family):

@@ -97,6 +97,17 @@ def test_the_bits_are_the_same_cold_and_warm_alone_and_in_a_batch_with_drafts_or
             assert (stats.preemptions > 0) == ("kv_cache_tokens" in settings)
 
 
+def test_the_bits_are_the_same_from_disk_and_with_a_draft_model(folder, tmp_path):
+    """The draft is the same model with more bits, so it has the same kinds of cache and is mostly right."""
+    options = PLAIN.model_copy(update={"temperature": 1.0})
+    with load(folder, prefix_cache_dir=str(tmp_path), quantization="q4_0") as model:
+        expected = outcome(submit(model, [SYSTEM, user("Hi")], options))
+    with load(folder, prefix_cache_dir=str(tmp_path), quantization="q4_0", draft_model=str(folder)) as model:
+        models.always_draft(model.engine)
+        assert outcome(submit(model, [SYSTEM, user("Hi")], options)) == expected
+        assert model.engine.stats.cached_tokens >= 96 and model.engine._drafter.num_right > 15
+
+
 def with_a_large_state(folder):
     """As in a real model, checkpoints at regular intervals are then too far apart to help."""
     models.save_tiny(folder, **FAMILIES["qwen3.5"] | {"vocab_size": VOCAB, "linear_key_head_dim": 256})

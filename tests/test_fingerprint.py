@@ -7,6 +7,7 @@ import pytest
 
 from support import protocols
 from support.client import CHAT, TEXT
+from support.families import edit_config
 from support.protocols import LLAMA, MESSAGES, RESPONSES
 from support.server import ROOT
 from support.tiny import write_model
@@ -33,10 +34,13 @@ def test_what_changes_no_bit_leaves_it(instant, usual, tmp_path):
     copy = shutil.copytree(instant, tmp_path / "elsewhere", copy_function=shutil.copyfile)
     settings = {
         "threads": 3,
+        "kernels": "portable",
         "speculation": False,
         "max_num_seqs": 2,
         "kv_cache_tokens": 40_000,
         "served_model_name": "x",
+        "draft_model": str(instant),
+        "prefix_cache_dir": str(tmp_path),
     }
     assert fingerprint_of(copy, **settings) == usual
 
@@ -44,7 +48,7 @@ def test_what_changes_no_bit_leaves_it(instant, usual, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"kernels": "portable"},
+        {"kv_cache_dtype": "q8_0"},
         {"quantization": "q4_0"},
         {"chat_template": "{{ messages }}"},
         {"defaults": {"top_k": 3}},
@@ -75,7 +79,7 @@ def test_one_weight_or_a_config_changes_it(usual, tmp_path):
 def test_other_code_changes_it(instant, tmp_path, monkeypatch):
     (tmp_path / "serving").mkdir()
     monkeypatch.setattr(fingerprint, "__file__", str(tmp_path / "serving/fingerprint.py"))
-    monkeypatch.setattr(fingerprint, "_software", fingerprint._software.__wrapped__)  # without its cache
+    monkeypatch.setattr(fingerprint, "software", fingerprint.software.__wrapped__)  # without its cache
     seen = []
     for code in ("a = 1", "a = 2"):
         (tmp_path / "sampler.py").write_text(code)
@@ -83,8 +87,30 @@ def test_other_code_changes_it(instant, tmp_path, monkeypatch):
     assert seen[0] != seen[1]
 
 
+def cached_after_a_restart(folder, cache, **settings):
+    model = ModelLoader(EngineSettings(model=str(folder), prefix_cache_dir=str(cache), **settings)).load()
+    *_, (*_, finish) = model.engine.submit(model.prepare([RawPrompt([7] * 70)], Options(max_tokens=1)).request)
+    model.close()
+    return finish.usage.cached_tokens
+
+
+def test_pages_on_disk_serve_exactly_the_servers_that_would_compute_the_same(instant, tmp_path):
+    assert cached_after_a_restart(instant, tmp_path) == 0
+    other_rope = write_model(tmp_path / "rope")
+    edit_config(other_rope, lambda config: config | {"rope_theta": 500})
+    for folder, settings in [
+        (write_model(tmp_path / "weights", seed=1), {}),
+        (other_rope, {}),
+        (instant, {"quantization": "q4_0"}),
+        (instant, {"cache_type_k": "q8_0"}),
+        (instant, {"cache_type_v": "q8_0"}),
+    ]:
+        assert cached_after_a_restart(folder, tmp_path, **settings) == 0, (folder, settings)
+    same = {"threads": 1, "kernels": "portable", "max_model_len": 100, "defaults": {"top_k": 3}}
+    assert cached_after_a_restart(write_model(tmp_path / "copy"), tmp_path, **same) == 64
+
+
 def test_the_chosen_kernels_are_the_samplers_too(instant):
-    """Instruction sets round the sum of the exponentials differently."""
     for name in _kernels.instruction_sets():
         model = ModelLoader(EngineSettings(model=str(instant), kernels=name)).load()
         (choice,) = model.prepare([RawPrompt("Hi")], Options()).request.open_choices()

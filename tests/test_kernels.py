@@ -1,11 +1,14 @@
 """Each instruction set that this processor has, against NumPy."""
 
+import os
+
 import numpy as np
 import pytest
 
 from support.gguf_files import random_blocks
+from support.waiting import eventually
 from tokenloom import _kernels
-from tokenloom._kernels import Cpu, Format, ThreadPool
+from tokenloom._kernels import Cpu, Format, KVFormat, ThreadPool
 from tokenloom.backends.protocol import Span, StateSpan
 
 every_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
@@ -67,10 +70,15 @@ def test_the_largest_products_do_not_saturate(name, kind):
 
 
 @every_set
-def test_fine_inputs_match_the_portable_kernels(name):
-    weights, rows = normal(64, 128), normal(5, 128) ** 3
-    expected = product(Cpu(ThreadPool(1), "portable"), weights, rows, Format.Q8_0, high_precision=True)
-    assert error(product(Cpu(ThreadPool(1), name), weights, rows, Format.Q8_0, high_precision=True), expected) < 1e-3
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("high_precision", [False, True])
+def test_a_product_has_the_bits_of_the_portable_kernels(name, kind, high_precision):
+    weights, rows = normal(64, 1100), normal(53, 1100) ** 3
+    got, expected = (
+        product(Cpu(ThreadPool(1), each), weights, rows, kind, high_precision=high_precision)
+        for each in (name, "portable")
+    )
+    assert np.array_equal(got, expected)
 
 
 @every_set
@@ -113,10 +121,14 @@ def test_stored_formats_keep_their_values(name, kind):
     assert np.array_equal(program.run([Span(list(range(40)), 0, [0, 1], 40)], stream), weights)
 
 
-def test_a_draw_follows_the_weights_and_never_picks_zero():
-    weights = np.zeros(1000, np.float32)
-    weights[[3, 500, 998]] = [1, 2, 1]
-    assert [_kernels.draw(weights, f) for f in (0, 0.24, 0.26, 0.74, 0.76, 1 - 1e-16)] == [3, 3, 500, 500, 998, 998]
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins threads")
+def test_a_worker_runs_only_where_it_is_placed():
+    processor = max(os.sched_getaffinity(0))
+    pool = ThreadPool(1)
+    before = set(os.listdir("/proc/self/task"))
+    pool.resize(2, [[], [processor]])
+    (worker,) = set(os.listdir("/proc/self/task")) - before
+    eventually(lambda: os.sched_getaffinity(int(worker)) == {processor})
 
 
 @pytest.mark.parametrize(
@@ -143,7 +155,8 @@ def test_a_draw_follows_the_weights_and_never_picks_zero():
 def test_indices_are_checked_before_any_memory_is_touched(change):
     cpu = Cpu(ThreadPool(1), "portable")
     program, cache, stream = program_of(cpu, pack(cpu, normal(10, 32), Format.F32, (10, 32), Format.F32), 32)
-    program.store_kv(cache.add_kv_layer(_kernels.KVLayer(1, 32, 32, False, 12)), stream, stream)
+    layer = _kernels.KVLayer(1, 32, 32, False, 12, KVFormat.INT16, KVFormat.INT8, 0)
+    program.store_kv(cache.add_kv_layer(layer), stream, stream)
     program.convolve(program.buffer(32), stream, [1.0] * 64, [], False)
     program.keep_wanted([stream])
     for kind in _kernels.PageKind:

@@ -1,10 +1,10 @@
-"""The cores and the memory that cgroups allow."""
+"""The cores and the memory that cgroups allow, and where threads are pinned."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from tokenloom.backends import machine
+from tokenloom.backends import machine, topology
 
 GB = 10**9
 UNIT = "system.slice/tokenloom.service"
@@ -70,3 +70,47 @@ def test_another_groups_limits_do_not(limits_under):
 def test_only_the_cores_of_the_affinity_mask_count(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0}, raising=False)
     assert machine.physical_cores() == 1
+
+
+def chip(siblings, socket=lambda cpu: 0, capacity=lambda cpu: 1024):
+    """The files that Linux has for cores with these hardware threads."""
+    files = {}
+    for core in siblings:
+        for cpu in core:
+            folder = f"system/cpu/cpu{cpu}"
+            files[f"{folder}/topology/thread_siblings_list"] = "-,"[core[-1] > core[0] + 1].join(map(str, core))
+            files[f"{folder}/topology/physical_package_id"] = socket(cpu)
+            files[f"{folder}/cpu_capacity"] = capacity(cpu)
+    return files
+
+
+FAST = [[cpu, cpu + 1] for cpu in range(0, 12, 2)]
+SLOW = [[cpu] for cpu in range(12, 16)]
+LAPTOP = chip(FAST + SLOW) | {"cpu_atom/cpus": "12-15"}
+TWO_SOCKETS = chip([[cpu, cpu + 8] for cpu in range(8)], socket=lambda cpu: cpu % 2)
+ARM = chip([[cpu] for cpu in range(16)], lambda cpu: -1, lambda cpu: 400 if cpu < 10 else 1024 - cpu)
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "threads", "expected"),
+    [
+        (LAPTOP, range(16), 10, FAST + SLOW),
+        (LAPTOP, range(16), 6, FAST),
+        (LAPTOP, range(16), 5, []),
+        (LAPTOP, range(8), 4, []),
+        (TWO_SOCKETS, range(16), 8, [[cpu, cpu + 8] for cpu in (0, 2, 4, 6, 1, 3, 5, 7)]),
+        (TWO_SOCKETS, range(6), 6, [[cpu] for cpu in (0, 2, 4, 1, 3, 5)]),
+        (TWO_SOCKETS, range(16), 16, []),
+        (ARM, range(16), 6, [[cpu] for cpu in range(10, 16)]),
+        ({}, range(16), 16, []),
+    ],
+)
+def test_threads_are_pinned_fast_cores_first_and_socket_by_socket(
+    files, allowed, threads, expected, tmp_path, monkeypatch
+):
+    for name, value in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    monkeypatch.setattr(topology, "_DEVICES", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(allowed), raising=False)
+    assert topology.placement(threads) == expected

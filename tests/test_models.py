@@ -176,7 +176,7 @@ def test_a_bad_model_gives_one_clear_line(message, good, tmp_path, capsys):
 
 
 def test_a_model_too_large_for_memory_is_refused(good, monkeypatch, capsys):
-    monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda: 1 << 20)
+    monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda mapped: 1 << 20)
     assert main(["serve", str(good), "--port", "0"]) == 1
     assert "GB of memory" in capsys.readouterr().err
 

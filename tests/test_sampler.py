@@ -129,15 +129,65 @@ def test_the_distribution_matches_the_reference(tokenizer, fields, masked):
         assert expected[candidates.token_at(place)] > 0
 
 
-def test_draws_follow_the_distribution(tokenizer):
-    _, sampler = sampler_for(tokenizer, top_k=3)
-    logits = np.full(tokenizer.vocabulary.size, -9, np.float32)
-    logits[[4, 40, 400]] = np.log([0.6, 0.3, 0.1])
-    draws = [
-        (candidates := sampler.draw(logits.copy(), np.zeros(PROMPT + n, int), None))[0].token_at(candidates[1])
-        for n in range(3000)
-    ]
-    assert np.allclose([draws.count(token) / 3000 for token in (4, 40, 400)], [0.6, 0.3, 0.1], atol=0.025)
+def chi_squared(tokens, probabilities):
+    """How many standard deviations the counts are from what is expected. Rare tokens are counted together."""
+    counts, expected = np.bincount(tokens, minlength=len(probabilities)), probabilities * len(tokens)
+    assert not counts[probabilities == 0].any()
+    rare = expected < 10
+    if expected[rare].any():
+        counts, expected = (np.append(each[~rare], each[rare].sum()) for each in (counts, expected))
+    counts, expected = counts[expected > 0], expected[expected > 0]
+    return (((counts - expected) ** 2 / expected).sum() - len(counts) + 1) / np.sqrt(2 * (len(counts) - 1))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 1.5}, {"top_k": 30, "temperature": 2}, {"top_p": 0.9, "temperature": 2}], ids=str
+)
+def test_draws_follow_the_distribution(tokenizer, fields):
+    options, sampler = sampler_for(tokenizer, **fields)
+    logits, history = row(tokenizer, 0)[:3000], np.zeros(PROMPT + 10_000, int)
+    draws = [sampler.draw(logits.copy(), history[: PROMPT + position], None) for position in range(10_000)]
+    tokens = [candidates.token_at(place) for candidates, place in draws]
+    assert chi_squared(tokens, reference(logits, options, np.arange(3000))) < 3.5
+
+
+def test_the_noise_of_neighbouring_tokens_and_positions_is_independent(tokenizer):
+    _, sampler = sampler_for(tokenizer)
+    weights = np.ones(16, np.float32)
+    tokens = np.array([KERNELS.draw(weights, None, sampler.noise_key(position)) for position in range(40_000)])
+    assert chi_squared(tokens[::2] * 16 + tokens[1::2], np.full(256, 1 / 256)) < 3.5
+
+
+def test_a_draft_with_like_logits_mostly_draws_the_same_token(tokenizer):
+    """With a draw from the running sum, a flat distribution would hardly ever agree."""
+    _, sampler = sampler_for(tokenizer)
+    random = np.random.default_rng(0)
+    logits, error = random.standard_normal((2, tokenizer.vocabulary.size), np.float32)
+    agreed = []
+    for position in range(300):
+        history = np.zeros(PROMPT + position, int)
+        token, lead = sampler.guess(logits + error / 5, history, None)
+        agreed.append((lead, token == sampler.draw(logits.copy(), history, None)[1]))
+    assert np.mean([same for _, same in agreed]) > 0.8
+    assert all(same for lead, same in agreed if lead > 1.2)
+
+
+@given(
+    temperature=st.sampled_from([0, 1e-4, 0.3, 1, 2.5]),
+    top_k=st.sampled_from([0, 1, 40, 10**6]),
+    top_p=st.sampled_from([0, 0.5, 0.95, 1]),
+    min_p=st.sampled_from([0, 0.03, 1]),
+    logit_bias=st.sampled_from([[], [[9, False], [100, 14.5], [5, -1]]]),
+    position=st.integers(0, 1000),
+)
+def test_a_batch_in_one_native_call_draws_the_very_same_tokens(tokenizer, position, **fields):
+    options, sampler = sampler_for(tokenizer, **fields)
+    rows = np.stack([row(tokenizer, position + offset).round(offset) for offset in range(3)])  # some have ties
+    biases = TokenRules(options, tokenizer, constrained=False).as_biases
+    settings = [(*sampler.basic_settings(position + offset), *biases) for offset in range(3)]
+    draws = [sampler.draw(rows[at].copy(), np.zeros(PROMPT + position + at, int), None) for at in range(3)]
+    drawn = _kernels.Cpu(_kernels.ThreadPool(2), _kernels.instruction_sets()[0]).sample(rows, rows.shape[1], settings)
+    assert [token for token, _ in drawn] == [candidates.token_at(place) for candidates, place in draws]
 
 
 @pytest.mark.parametrize("version", [1, 2])

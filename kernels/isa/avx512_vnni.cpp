@@ -4,22 +4,35 @@
 namespace tokenloom {
 namespace {
 
-template <int Bits>
-struct Dot : ByteDot {
-  static constexpr int kRows = 6, kWholePanelRows = kRows;
-  static constexpr bool kPairsSaturate = false;
+// The intrinsics make GCC copy a sum between registers around each use. And unless the operand is a
+// local variable, it keeps the whole tile in memory.
+TL_INLINE void add_pairs(Ints& sum, Words a, Words b) {
+#ifdef __GNUC__
+  __m512i own = sum.all;
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(own) : "v"(a.all), "v"(b.all));
+  sum.all = own;
+#else
+  sum.all = _mm512_dpwssd_epi32(sum.all, a.all, b.all);
+#endif
+}
 
-  TL_INLINE static __m512i start(int32_t offset) { return _mm512_set1_epi32(offset); }
-  TL_INLINE static void add(__m512i& sum, __m512i weights, const int8_t* four) {
+template <int Bits>
+struct Dot {
+  static constexpr int kRows = 6, kWholePanelRows = kRows;
+
+  TL_INLINE static Bytes weights(Bytes codes) { return codes; }
+  TL_INLINE static Ints start(int32_t first) { return splat_int(first); }
+  TL_INLINE static void add(Ints& sum, Bytes weights, const int8_t* four) {
     const __m512i inputs = _mm512_set1_epi32(word_at(four));
 #ifdef __GNUC__
-    // The intrinsic makes GCC copy the sum between registers around each use.
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    __m512i own = sum.all;
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(own) : "v"(weights.all), "v"(inputs));
+    sum.all = own;
 #else
-    sum = _mm512_dpbusd_epi32(sum, weights, inputs);
+    sum.all = _mm512_dpbusd_epi32(sum.all, weights.all, inputs);
 #endif
   }
-  TL_INLINE static Vec finish(__m512i sum, int32_t) { return {_mm512_cvtepi32_ps(sum)}; }
+  TL_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
 };
 
 }  // namespace

@@ -42,7 +42,9 @@ TL_INLINE uint16_t to_f16(float value) {
   return static_cast<uint16_t>(sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
 
+// Hints to bring a line into a core's first cache, and into its second.
 TL_INLINE void fetch(const void*) {}
+TL_INLINE void fetch_far(const void*) {}
 
 TL_INLINE Vec splat(float x) {
   return each_lane([&](int) { return x; });
@@ -61,9 +63,13 @@ TL_INLINE void store_f16(Vec x, uint16_t* p) {
   for (int i = 0; i < kLanes; ++i) p[i] = to_f16(x.lanes[i]);
 }
 
-// Stores whole numbers as the inputs of a dot product, in whatever order that product reads them.
-TL_INLINE void store_inputs(Vec x, int16_t* p) {
-  for (int i = 0; i < kLanes; ++i) p[i] = static_cast<int16_t>(x.lanes[i]);
+// Rounds to the nearest whole numbers, ties to even, which have to fit the type.
+template <class Integer>
+TL_INLINE void store_integers(Vec x, Integer* p) {
+  for (int i = 0; i < kLanes; ++i) {
+    const float biased = x.lanes[i] + kSumBias;
+    p[i] = static_cast<Integer>(word_at(&biased));
+  }
 }
 
 // Stores each lane's two unsigned 16-bit numbers side by side.
@@ -86,13 +92,42 @@ TL_INLINE Vec operator*(Vec a, Vec b) {
 TL_INLINE Vec operator/(Vec a, Vec b) {
   return each_lane([&](int i) { return a.lanes[i] / b.lanes[i]; });
 }
-TL_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// a b + c, rounded once.
+#ifdef FP_FAST_FMAF
+TL_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return each_lane([&](int i) { return fmaf(a.lanes[i], b.lanes[i], c.lanes[i]); });
+}
+#else
+// Without the instruction, the C library's fmaf is very slow. In doubles the product is exact, and rounding
+// the sum twice goes wrong only if the first time lands halfway between two floats, or among the subnormals.
+Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+  constexpr uint32_t kDroppedBits = (1 << 29) - 1, kHalfway = 1 << 28;
+  constexpr uint32_t kLeastNormal = (1023 - 126) << 20;  // in a double's upper half
+  Vec result;
+  uint32_t is_doubtful = 0;
+  for (int i = 0; i < kLanes; ++i) {
+    const double sum = double{a.lanes[i]} * b.lanes[i] + c.lanes[i];
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    const uint32_t lower = static_cast<uint32_t>(bits),
+                   upper = static_cast<uint32_t>(bits >> 32) & 0x7fffffff;
+    is_doubtful |= ((lower & kDroppedBits) == kHalfway) | ((upper != 0) & (upper < kLeastNormal));
+    result.lanes[i] = static_cast<float>(sum);
+  }
+  return is_doubtful ? each_lane([&](int i) { return fmaf(a.lanes[i], b.lanes[i], c.lanes[i]); }) : result;
+}
+#endif
+
 TL_INLINE Vec abs(Vec x) {
   return each_lane([&](int i) { return fabsf(x.lanes[i]); });
 }
-TL_INLINE Vec swap_pairs(Vec x) {
-  return each_lane([&](int i) { return x.lanes[i ^ 1]; });
+// Each lane trades places with the one at this distance, which is 1, 2, 4 or 8.
+template <int Distance>
+TL_INLINE Vec exchange(Vec x) {
+  return each_lane([&](int i) { return x.lanes[i ^ Distance]; });
 }
+TL_INLINE float first_lane(Vec x) { return x.lanes[0]; }
 
 TL_INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   return each_lane([&](int i) { return a.lanes[i] < b.lanes[i] ? yes.lanes[i] : no.lanes[i]; });
@@ -115,17 +150,6 @@ TL_INLINE Vec times_power_of_two(Vec x, Vec n) {
          });
 }
 
-TL_INLINE float sum_of(Vec x) {
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) x.lanes[i] += x.lanes[i + half];
-  }
-  return x.lanes[0];
-}
-TL_INLINE float max_of(Vec x) {
-  float high = x.lanes[0];
-  for (float lane : x.lanes) high = high < lane ? lane : high;
-  return high;
-}
 TL_INLINE bool any_less(Vec a, Vec b) {
   bool any = false;
   for (int i = 0; i < kLanes; ++i) any |= a.lanes[i] < b.lanes[i];
@@ -144,6 +168,7 @@ TL_INLINE Bytes load_bytes(const uint8_t* p) {
   memcpy(line.at, p, kLine);
   return line;
 }
+TL_INLINE void store_bytes(const Bytes& x, uint8_t* p) { memcpy(p, x.at, kLine); }
 TL_INLINE Bytes operator|(Bytes a, const Bytes& b) {
   for (int i = 0; i < kLine; ++i) a.at[i] |= b.at[i];
   return a;
@@ -158,19 +183,49 @@ TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   return indices;
 }
 
-// The exact sum of a block's products, for kLanes outputs, four inputs at a time. `offset` has to be added
-// once, by `start` or by `finish`, unless the weights are made signed instead.
+struct Ints {
+  int32_t lanes[kLanes];
+};
+// A pair of 16-bit integers in each lane.
+struct Words {
+  int16_t first[kLanes], second[kLanes];
+};
+
+TL_INLINE Ints splat_int(int32_t x) {
+  Ints result;
+  for (int32_t& lane : result.lanes) lane = x;
+  return result;
+}
+TL_INLINE Vec to_floats(const Ints& x) {
+  return each_lane([&](int i) { return static_cast<float>(x.lanes[i]); });
+}
+TL_INLINE Vec as_floats(const Ints& x) {
+  return each_lane([&](int i) { return from_bits(static_cast<uint32_t>(x.lanes[i])); });
+}
+template <class Integer>
+TL_INLINE Words load_words(const Integer* p) {
+  Words result;
+  for (int i = 0; i < kLanes; ++i) result.first[i] = p[2 * i], result.second[i] = p[2 * i + 1];
+  return result;
+}
+TL_INLINE Words splat_pair(const int16_t* p) {
+  Words result;
+  for (int i = 0; i < kLanes; ++i) result.first[i] = p[0], result.second[i] = p[1];
+  return result;
+}
+// Each lane gains the dot product of its pairs. Callers see to it that no sum overflows.
+TL_INLINE void add_pairs(Ints& sum, const Words& a, const Words& b) {
+  for (int i = 0; i < kLanes; ++i) sum.lanes[i] += a.first[i] * b.first[i] + a.second[i] * b.second[i];
+}
+
+// The exact sum of a block's products, for kLanes outputs, four inputs at a time. `first` has to be added
+// once, by `start` or by `finish`.
 template <int Bits>
 struct Dot {
-  static constexpr int kRows = 1;                // in a register tile
-  static constexpr int kWholePanelRows = 0;      // taller tiles take half a panel at a time
-  static constexpr bool kPairsSaturate = false;  // whether two neighbouring products must fit in 16 bits
-  using Input = int16_t;
+  static constexpr int kRows = 2;            // in a register tile
+  static constexpr int kWholePanelRows = 0;  // taller tiles take half a panel at a time
   struct Weights {
     int16_t values[4][kLanes];
-  };
-  struct Sum {
-    int32_t lanes[kLanes];
   };
 
   TL_INLINE static Weights weights(const Bytes& codes) {
@@ -180,15 +235,15 @@ struct Dot {
     }
     return result;
   }
-  TL_INLINE static Sum start(int32_t) { return {}; }
-  TL_INLINE static void add(Sum& sum, const Weights& weights, const Input* four) {
-    for (int k = 0; k < 4; ++k) {
-      for (int i = 0; i < kLanes; ++i) sum.lanes[i] += weights.values[k][i] * four[k];
+  TL_INLINE static Ints start(int32_t first) { return splat_int(first); }
+  TL_INLINE static void add(Ints& sum, const Weights& weights, const int8_t* four) {
+    for (int k = 0; k < 4; k += 2) {
+      for (int i = 0; i < kLanes; ++i)  // a pair of products fits in 16 bits
+        sum.lanes[i] +=
+            static_cast<int16_t>(weights.values[k][i] * four[k] + weights.values[k + 1][i] * four[k + 1]);
     }
   }
-  TL_INLINE static Vec finish(const Sum& sum, int32_t offset) {
-    return each_lane([&](int i) { return static_cast<float>(sum.lanes[i] + offset); });
-  }
+  TL_INLINE static Ints finish(const Ints& sum, int32_t) { return sum; }
 };
 
 }  // namespace

@@ -2,17 +2,20 @@
 //
 //   Vec              kLanes floats, with the operations that isa/portable.cpp spells out
 //   Bytes            one line of weights
+//   Ints, Words      kLanes sums of 32 bits, and kLanes pairs of 16 bits
 //   Dot<Bits>        integer dot products of a block
-//   kFloatRows, kFloatVecs   the shape of a register tile of float products
-//   fetch()          a hint to bring a line towards the core
+//   kFloatRows, kFloatVecs   the shape of a register tile of floats, or of `Ints`
 #pragma once
 
 #include "common.h"
 // The rest build on common.h.
+#include "kv.h"
+// And attention on kv.h.
 #include "attention.h"
 #include "logits.h"
 #include "matmul.h"
 #include "pack.h"
+#include "prepare.h"
 #include "recurrent.h"
 #include "rows.h"
 
@@ -20,9 +23,10 @@ namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name,     pack,       unpack_row, prepared_bytes, prepare, multiply,   rms_norm,
-          activate, add_scaled, scale,      soft_cap,       rope,    store_kv,   attend,
-          merge,    convolve,   scan,       highest,        exp_sum, next_above, apply_mask};
+  return {name,          pack,       unpack_row, prepare,          multiply,  rms_norm,
+          activate,      add_scaled, scale,      soft_cap,         rope,      store_kv,
+          prepare_query, attend,     merge,      finish_attention, convolve,  scan,
+          highest,       exp_sum,    next_above, next_contender,   apply_mask};
 }
 
 }  // namespace

@@ -51,6 +51,24 @@ TL_INLINE void store_within(Vec vector, float* values, int index, int count) {
   for (int i = 0; index + i < count; ++i) values[index + i] = lanes[i];
 }
 
+// Joins all lanes, in the one order that every instruction set uses. Each lane gets the result.
+template <class Join>
+TL_INLINE Vec across_lanes(Vec x, const Join& join) {
+  x = join(x, exchange<8>(x));
+  x = join(x, exchange<4>(x));
+  x = join(x, exchange<2>(x));
+  return join(x, exchange<1>(x));
+}
+
+TL_INLINE Vec sum_across(Vec x) {
+  return across_lanes(x, [](Vec a, Vec b) { return a + b; });
+}
+TL_INLINE Vec max_across(Vec x) {
+  return across_lanes(x, [](Vec a, Vec b) { return max(a, b); });
+}
+TL_INLINE float sum_of(Vec x) { return first_lane(sum_across(x)); }
+TL_INLINE float max_of(Vec x) { return first_lane(max_across(x)); }
+
 TL_INLINE float sum_of_squares(const float* values, int count) {
   Vec squares = splat(0.0f);
   for (int i = 0; i < count; i += kLanes) {
@@ -92,17 +110,18 @@ struct Tile {
   // Adds the outer product of `scalar(row)` and `vector(column)`.
   template <class Scalar, class Vector>
   TL_INLINE void add(const Scalar& scalar, const Vector& vector) {
-    add_vectors([&](int r) { return splat(scalar(r)); }, vector);
-  }
-
-  // The same in each lane, for a vector from each row.
-  template <class RowVector, class Vector>
-  TL_INLINE void add_vectors(const RowVector& row_vector, const Vector& vector) {
     Vec columns[Vecs];
     TL_UNROLL for (int v = 0; v < Vecs; ++v) columns[v] = vector(v);
     TL_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = row_vector(r);
+      const Vec factor = splat(scalar(r));
       TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = fma(factor, columns[v], sums[r][v]);
+    }
+  }
+
+  template <class Source>
+  TL_INLINE void read(const Source& source) {
+    TL_UNROLL for (int r = 0; r < Rows; ++r) {
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = source(r, v);
     }
   }
 

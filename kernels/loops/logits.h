@@ -35,6 +35,23 @@ int next_above(const float* values, int start, int count, float bound) {
   return i;
 }
 
+// Plain loops, which the compiler turns into vector code. The margin covers the rounding.
+int next_contender(const float* weights, int start, int count, uint64_t key, float bound) {
+  constexpr int kRun = 4 * kLanes;
+  const float limit = bound * 1.001f * 0x1p24f;
+  const auto contends = [&](int i) TL_LAMBDA {
+    return static_cast<float>(static_cast<int32_t>(noise_of(key, i) >> 8)) < weights[i] * limit;
+  };
+  int i = start;
+  for (; i + kRun <= count; i += kRun) {
+    int found = 0;
+    for (int j = 0; j < kRun; ++j) found += contends(i + j);
+    if (found > 0) break;
+  }
+  while (i < count && !contends(i)) ++i;
+  return i;
+}
+
 void apply_mask(float* values, int count, const uint32_t* mask) {
   for (int i = 0; i < count; i += kLanes) {
     const auto bits = static_cast<uint16_t>(mask[i / 32] >> (i % 32));

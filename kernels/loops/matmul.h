@@ -1,145 +1,165 @@
 // Rows of activations times a panel of weights.
+//
+// A few rows read the panel as it is packed, and wait on memory. Many rows wait on arithmetic, so for them
+// each chunk of the panel is unpacked once, and stays in the first cache while they pass by. Either way, an
+// output is the same sum over the same blocks in the same order.
 #pragma once
 
 namespace tokenloom {
 namespace {
 
-template <class L>
-struct InputBlock {
-  float scale;
-  float negated_sum;           // of the inputs, for the weights' minimum
-  int32_t offsets[L::kParts];  // cancel the constant that made the weights unsigned
-  typename Dot<L::kCodeBits>::Input values[kBlock];
+constexpr int kMostRows = 192;  // in one pass over a panel; a multiple of every tile's height
+using PanelSums = float[kPanel];
+
+// Each pass over some weights fetches its share of those that come next, so memory stays busy while the core
+// computes.
+//
+// A core's own prefetcher runs only so far ahead within one page of memory. Going through several pages side
+// by side keeps more reads in flight, which gives a fifth more bandwidth than going through them in order.
+class Lookahead {
+ public:
+  static constexpr size_t kStreams = 4, kPageBytes = 4096, kWindow = kStreams * kPageBytes;
+
+  // Each `advance` covers `bytes` more. A line may be fetched up to a window sooner or later than its turn.
+  TL_INLINE Lookahead(const uint8_t* from, size_t bytes)
+      : due_(reinterpret_cast<uintptr_t>(from)), next_((due_ + kStep - 1) / kStep * kStep), bytes_(bytes) {}
+
+  TL_INLINE void advance() {
+    for (due_ += bytes_; next_ < due_; next_ += kStep) {
+      const uintptr_t line = next_ / kWindow * kWindow + next_ % kWindow / kStreams;
+      TL_UNROLL for (size_t page = 0; page < kStreams; ++page)
+          fetch(reinterpret_cast<const void*>(line + page * kPageBytes));
+    }
+  }
+
+ private:
+  static constexpr size_t kStep = kStreams * kLine;
+
+  uintptr_t due_, next_;
+  size_t bytes_;
 };
 
-// 8-bit inputs are made more precise by a second block that holds what the first one's rounding lost.
+// Walks the blocks of a panel where they lie.
 template <class L>
-TL_INLINE int planes(bool high_precision) {
-  return high_precision && sizeof(typename Dot<L::kCodeBits>::Input) == 1 ? 2 : 1;
-}
+struct PackedBlock {
+  const uint8_t* factors;
+  const uint8_t* block;
+  int index = 0;
 
-// What the range of the inputs has to cover. Weights are at most 255, so two products fit in 16 bits if their
-// inputs, and the sum of their inputs, are at most 128 in size. That costs about a third of a bit.
-template <class L>
-TL_INLINE Vec reach(Vec x) {
-  return Dot<L::kCodeBits>::kPairsSaturate ? max(abs(x), abs(x + swap_pairs(x))) : abs(x);
-}
+  TL_INLINE explicit PackedBlock(const uint8_t* panel) : factors(panel), block(panel + L::kFactorBytes) {}
 
+  TL_INLINE void advance() {
+    block += L::kBlockBytes;
+    if (L::kFactorBytes > 0 && ++index % L::kRunBlocks == 0) factors = block, block += L::kFactorBytes;
+  }
+  TL_INLINE Bytes codes(int half, int group) const { return codes_of<L>(block, half, group); }
+  TL_INLINE Vec scale(int half, int which) const { return scale_of<L>(factors, block, half, which); }
+  // Cancels kSumBias. A scale has at most 19 significant bits, so the product is exact.
+  TL_INLINE Vec unbias(int half, int part) const { return scale(half, part) * splat(-kSumBias); }
+};
+
+// The same, with a byte for each code and a float for each scale.
 template <class L>
-void quantize_row(const float* row, int blocks, bool high_precision, uint8_t* out) {
-  constexpr float kRange = sizeof(typename Dot<L::kCodeBits>::Input) == 1 ? 127.0f : 32767.0f;
-  auto* block = reinterpret_cast<InputBlock<L>*>(out);
-  for (int b = 0; b < blocks; ++b) {
-    Vec low = load(row + b * kBlock), high = load(row + b * kBlock + kLanes);
-    for (int plane = 0; plane < planes<L>(high_precision); ++plane, ++block) {
-      const float largest = max_of(max(reach<L>(low), reach<L>(high)));
-      const Vec inverse = splat(largest > 1e-30f ? kRange / largest : 0.0f);
-      // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
-      const Vec low_steps = clamp(nearest(low * inverse), -kRange, kRange);
-      const Vec high_steps = clamp(nearest(high * inverse), -kRange, kRange);
-      block->scale = largest * (1.0f / kRange);
-      for (int part = 0; part < L::kParts; ++part) {
-        const float sum = sum_of(L::kParts == 1 ? low_steps + high_steps
-                                 : part == 0    ? low_steps
-                                                : high_steps);
-        block->offsets[part] = -L::kZero * static_cast<int32_t>(sum);
-        block->negated_sum = -sum * block->scale;
-      }
-      store_inputs(low_steps, block->values);
-      store_inputs(high_steps, block->values + kLanes);
-      low = fma(low_steps, splat(-block->scale), low);
-      high = fma(high_steps, splat(-block->scale), high);
+struct alignas(kLine) UnpackedBlock {
+  static constexpr int kScales = L::kHasMinimum ? 2 : L::kParts;
+  uint8_t lines[kBlock / 4][2][kLine];
+  float scales[kScales][kPanel];
+  float unbiases[L::kParts][kPanel];
+
+  TL_INLINE void fill(const PackedBlock<L>& packed) {
+    TL_UNROLL for (int half = 0; half < 2; ++half) {
+      TL_UNROLL for (int group = 0; group < kBlock / 4; ++group)
+          store_bytes(packed.codes(half, group), lines[group][half]);
+      TL_UNROLL for (int which = 0; which < kScales; ++which)
+          store(packed.scale(half, which), scales[which] + half * kLanes);
+      TL_UNROLL for (int part = 0; part < L::kParts; ++part)
+          store(packed.unbias(half, part), unbiases[part] + half * kLanes);
+    }
+  }
+  TL_INLINE Bytes codes(int half, int group) const { return load_bytes(lines[group][half]); }
+  TL_INLINE Vec scale(int half, int which) const { return load(scales[which] + half * kLanes); }
+  TL_INLINE Vec unbias(int half, int part) const { return load(unbiases[part] + half * kLanes); }
+};
+
+// The integer sums of a tile over some groups of four inputs.
+template <class D, int Groups, int Rows, int Vecs, class Codes, class Values, class Start>
+TL_INLINE void sum_by_fours(Ints (&sums)[Rows][Vecs], const Codes& codes, const Values& values,
+                            const Start& start) {
+  TL_UNROLL for (int r = 0; r < Rows; ++r) {
+    TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = D::start(start(r));
+  }
+  TL_UNROLL for (int group = 0; group < Groups; ++group) {
+    decltype(D::weights(codes(0, 0))) weights[Vecs];
+    TL_UNROLL for (int v = 0; v < Vecs; ++v) weights[v] = D::weights(codes(v, group));
+    TL_UNROLL for (int r = 0; r < Rows; ++r) {
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) D::add(sums[r][v], weights[v], values(r, group));
     }
   }
 }
 
-size_t prepared_bytes(const Packed& weights, bool high_precision) {
-  const size_t blocks = static_cast<size_t>(weights.blocks);
-  if (!is_quantized(weights.format)) return blocks * kBlock * sizeof(float);
-  return with_layout(weights.format,
-                     [&]<class L>(L) { return blocks * planes<L>(high_precision) * sizeof(InputBlock<L>); });
-}
-
-void prepare(const Packed& weights, bool high_precision, const float* row, uint8_t* out) {
-  if (is_quantized(weights.format)) {
-    with_layout(weights.format,
-                [&]<class L>(L) { quantize_row<L>(row, weights.blocks, high_precision, out); });
-  } else {
-    memcpy(out, row, prepared_bytes(weights, high_precision));
+// `inputs` is the block of the tile's first row.
+template <class L, int Rows, int Vecs, class Block>
+TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, const InputBlock* inputs) {
+  using D = Dot<L::kCodeBits>;
+  constexpr int kGroups = kBlock / 4 / L::kParts;
+  const auto input = [&](int r) -> const InputBlock& { return inputs[r * kChunkBlocks]; };
+  TL_UNROLL for (int part = 0; part < L::kParts; ++part) {
+    const auto codes = [&](int v, int group)
+                           TL_LAMBDA { return block.codes(half + v, part * kGroups + group); };
+    const auto values = [&](int r, int group) { return input(r).values + 4 * (part * kGroups + group); };
+    const auto start = [&](int r) {
+      if constexpr (L::kZero == 0) return kSumBiasBits;  // loads are what limits this loop
+      return part == 0 ? input(r).start : input(r).second_start;
+    };
+    Ints sums[Rows][Vecs];
+    if constexpr (Rows > 1 && requires { D::kTakesRowsInPairs; }) {
+      D::template sum_in_pairs<Rows, kGroups>(sums, codes, values, start);
+    } else {
+      sum_by_fours<D, kGroups>(sums, codes, values, start);
+    }
+    // The sums and the tile fill most registers. With one factor applied to them all before the next is
+    // loaded, nothing has to be spilled.
+    Vec scaled[Rows][Vecs];
+    TL_UNROLL for (int v = 0; v < Vecs; ++v) {
+      const Vec scale = block.scale(half + v, part), unbias = block.unbias(half + v, part);
+      TL_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][v] =
+          fma(as_floats(D::finish(sums[r][v], start(r))), scale, unbias);
+    }
+    TL_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec factor = splat(input(r).scale);
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) tile.sums[r][v] = fma(scaled[r][v], factor, tile.sums[r][v]);
+    }
+    if constexpr (L::kHasMinimum)
+      tile.add([&](int r) { return input(r).negated_sum; }, [&](int v) { return block.scale(half + v, 1); });
+    if constexpr (L::kParts > 1)
+      forget_loads();  // there is no room to keep the inputs' scales for the next part
   }
 }
-
-// A panel is read once for each tile. Each of those passes fetches its share of the weights that come next,
-// so memory stays busy while the core computes.
-struct Lookahead {
-  const uint8_t* next;
-  int lines;  // for each block
-
-  TL_INLINE void advance() {
-    for (int line = 0; line < lines; ++line, next += kLine) fetch(next);
-  }
-};
 
 template <int Rows, int Vecs>
-TL_INLINE void write_out(const Tile<Rows, Vecs>& tile, const Product& product, int row, int half) {
-  float* first = product.out + row * product.out_stride + half * kLanes;
-  const size_t stride = product.out_stride;
-  const bool accumulate = product.accumulate;
-  tile.each([&](int r, int v, Vec sum) {
-    float* out = first + r * stride + v * kLanes;
-    store(accumulate ? load(out) + sum : sum, out);
-  });
+TL_INLINE void store_tile(const Tile<Rows, Vecs>& tile, int half, PanelSums* sums) {
+  tile.each([&](int r, int v, Vec sum) { store(sum, sums[r] + (half + v) * kLanes); });
 }
 
 template <class L>
 struct QuantizedTiles {
-  using D = Dot<L::kCodeBits>;
-  static constexpr int kRows = D::kRows;
-  static constexpr int kWholePanelRows = D::kWholePanelRows;
-
-  template <int Rows, int Vecs, class Input>
-  TL_INLINE static void add_part(Tile<Rows, Vecs>& tile, const uint8_t* factors, const uint8_t* block,
-                                 int half, int part, const Input& input) {
-    constexpr int kGroups = kBlock / 4 / L::kParts;
-    typename D::Sum sums[Rows][Vecs];
-    TL_UNROLL for (int r = 0; r < Rows; ++r) {
-      TL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = D::start(input(r)->offsets[part]);
-    }
-    TL_UNROLL for (int step = 0; step < kGroups; ++step) {
-      const int group = part * kGroups + step;
-      typename D::Weights four[Vecs];
-      TL_UNROLL for (int v = 0; v < Vecs; ++v) { four[v] = D::weights(codes_of<L>(block, half + v, group)); }
-      TL_UNROLL for (int r = 0; r < Rows; ++r) {
-        TL_UNROLL for (int v = 0; v < Vecs; ++v) D::add(sums[r][v], four[v], input(r)->values + 4 * group);
-      }
-    }
-    TL_UNROLL for (int v = 0; v < Vecs; ++v) {
-      const Vec scales = scale_of<L>(factors, block, half + v, part);
-      const Vec minimums = L::kHasMinimum ? scale_of<L>(factors, block, half + v, 1) : scales;
-      TL_UNROLL for (int r = 0; r < Rows; ++r) {
-        Vec& total = tile.sums[r][v];
-        total = fma(D::finish(sums[r][v], input(r)->offsets[part]), scales * splat(input(r)->scale), total);
-        if constexpr (L::kHasMinimum) total = fma(minimums, splat(input(r)->negated_sum), total);
-      }
-    }
-  }
+  static constexpr int kRows = Dot<L::kCodeBits>::kRows;
+  static constexpr int kWholePanelRows = Dot<L::kCodeBits>::kWholePanelRows;
 
   template <int Rows, int Vecs>
-  static void run(const Product& product, const uint8_t* weights, int row, int half, Lookahead ahead) {
-    const int depth = planes<L>(product.high_precision), blocks = product.weights->blocks;
-    const uint8_t *inputs = product.rows + row * product.row_bytes, *factors = weights;
-    const size_t stride = product.row_bytes;
-    const auto input = [&](int r) { return reinterpret_cast<const InputBlock<L>*>(inputs + r * stride); };
+  static void run(const uint8_t* panel, int blocks, Prepared rows, int half, Lookahead ahead,
+                  PanelSums* sums) {
     Tile<Rows, Vecs> tile;
-    for (int b = 0; b < blocks; ++b, weights += L::kBlockBytes) {
-      if (L::kFactorBytes > 0 && b % L::kRunBlocks == 0) factors = weights, weights += L::kFactorBytes;
-      ahead.advance();
-      for (int plane = 0; plane < depth; ++plane, inputs += sizeof(InputBlock<L>)) {
-        TL_UNROLL for (int part = 0; part < L::kParts; ++part)
-            add_part(tile, factors, weights, half, part, input);
+    PackedBlock<L> block(panel);
+    for (int first = 0; first < blocks; first += kChunkBlocks, rows.data += rows.chunk_stride) {
+      const auto* inputs = reinterpret_cast<const InputBlock*>(rows.data);
+      for (const auto* end = inputs + lesser(kChunkBlocks, blocks - first); inputs < end;
+           ++inputs, block.advance()) {
+        ahead.advance();
+        add_block<L>(tile, block, half, inputs);
       }
     }
-    write_out(tile, product, row, half);
+    store_tile(tile, half, sums);
   }
 };
 
@@ -149,62 +169,136 @@ struct FloatTiles {
   static constexpr int kWholePanelRows = kFloatRows * kFloatVecs / 2;
 
   template <int Rows, int Vecs>
-  static void run(const Product& product, const uint8_t* weights, int row, int half, Lookahead ahead) {
-    const float* inputs = reinterpret_cast<const float*>(product.rows + row * product.row_bytes);
-    const size_t stride = product.row_bytes / sizeof(float), end = size_t{kBlock} * product.weights->blocks;
+  static void run(const uint8_t* panel, int blocks, Prepared rows, int half, Lookahead ahead,
+                  PanelSums* sums) {
     Tile<Rows, Vecs> tile;
-    for (size_t k = 0; k < end; ++k) {
-      if (k % kBlock == 0) ahead.advance();
-      tile.add([&](int r) { return inputs[r * stride + k]; },
-               [&](int v) { return load_as<F>(weights, k * kPanel + (half + v) * kLanes); });
+    for (int block = 0; block < blocks; ++block) {
+      const float* inputs = reinterpret_cast<const float*>(block_at(rows, 0, block));
+      ahead.advance();
+      for (size_t k = 0; k < kBlock; ++k) {
+        tile.add(
+            [&](int r) { return inputs[r * kChunkBlocks * kBlock + k]; },
+            [&](int v) { return load_as<F>(panel, (block * kBlock + k) * kPanel + (half + v) * kLanes); });
+      }
     }
-    write_out(tile, product, row, half);
+    store_tile(tile, half, sums);
   }
 };
 
+// For a few rows: each tile of them goes through the whole panel.
 template <class Tiles>
-void multiply_in(const Product& product) {
-  constexpr size_t kNearby = 4096;
-  const size_t panel_bytes = product.weights->panel_bytes;
-  const uint8_t* weights = product.weights->data + product.panel * panel_bytes;
-  const int tiles = (product.count + Tiles::kRows - 1) / Tiles::kRows;
-  const int tallest = (product.count + tiles - 1) / tiles;
+void sum_packed(const Packed& weights, const uint8_t* panel, Prepared rows, int count, bool looks_ahead,
+                PanelSums* sums) {
+  const int tiles = (count + Tiles::kRows - 1) / Tiles::kRows;
+  const int tallest = (count + tiles - 1) / tiles;
   const int passes = tiles * (tallest <= Tiles::kWholePanelRows ? 1 : 2);
-  const int blocks = product.weights->blocks,
-            lines = static_cast<int>((panel_bytes / blocks + kLine - 1) / kLine);
-  int pass = 0;
+  const int blocks = weights.blocks;
+  const size_t share_bytes = looks_ahead ? weights.panel_bytes / size_t(blocks * passes) + 1 : 0;
+  // Of several passes, the first needs the whole panel.
+  const uint8_t* unfetched = panel + Lookahead::kWindow + (passes > 1 ? weights.panel_bytes : 0);
   const auto share = [&] {
-    const int first = lines * pass / passes, end = lines * (pass + 1) / passes;
-    ++pass;
-    const size_t distance = passes == 1 ? kNearby : panel_bytes + size_t{kLine} * first * blocks;
-    return Lookahead{weights + distance, end - first};
+    const Lookahead ahead(unfetched, share_bytes);
+    unfetched += share_bytes * blocks;
+    return ahead;
   };
   for (int tile = 0; tile < tiles; ++tile) {
-    const int row = product.count * tile / tiles;
-    with_count<Tiles::kRows>(product.count * (tile + 1) / tiles - row, [&](auto height) {
+    const int row = count * tile / tiles;
+    const Prepared own = from_row(rows, row);
+    with_count<Tiles::kRows>(count * (tile + 1) / tiles - row, [&](auto height) {
       constexpr int kHeight = decltype(height)::value;
       if constexpr (kHeight <= Tiles::kWholePanelRows) {
-        if (passes == tiles) return Tiles::template run<kHeight, 2>(product, weights, row, 0, share());
+        if (passes == tiles)
+          return Tiles::template run<kHeight, 2>(panel, blocks, own, 0, share(), sums + row);
       }
       if constexpr (Tiles::kWholePanelRows < Tiles::kRows) {
         for (int half = 0; half < 2; ++half)
-          Tiles::template run<kHeight, 1>(product, weights, row, half, share());
+          Tiles::template run<kHeight, 1>(panel, blocks, own, half, share(), sums + row);
       }
     });
   }
 }
 
+// Where the sums are going to go. Those lines are far apart, so the processor would not fetch them by itself.
+struct Destination {
+  const float* first;
+  size_t stride;
+
+  TL_INLINE void fetch_row(int row) const {
+    fetch_far(first + row * stride);
+    fetch_far(first + row * stride + kLanes);
+  }
+};
+
+// For whole tiles of many rows: all of them go through one chunk of the panel, and then through the next.
+template <class L>
+void sum_unpacked(const Packed& weights, const uint8_t* panel, Prepared rows, int count, Destination out,
+                  PanelSums* sums) {
+  constexpr int kRows = QuantizedTiles<L>::kRows, kVecs = QuantizedTiles<L>::kWholePanelRows == kRows ? 2 : 1;
+  const int passes = count / kRows * 2 / kVecs;
+  const int lines = (static_cast<int>(weights.panel_bytes / weights.blocks / kLine) + passes) / passes;
+  UnpackedBlock<L> chunk[kChunkBlocks];
+  PackedBlock<L> packed(panel);
+  for (int first = 0; first < weights.blocks; first += kChunkBlocks) {
+    const int blocks = lesser(kChunkBlocks, weights.blocks - first);
+    for (int b = 0; b < blocks; ++b, packed.advance()) chunk[b].fill(packed);
+    const uint8_t* next = packed.block - L::kFactorBytes;
+    const uint8_t* const last = next + weights.panel_bytes / weights.blocks * kChunkBlocks;
+    for (int row = 0; row < count; row += kRows) {
+      const auto* inputs = reinterpret_cast<const InputBlock*>(block_at(rows, row, first));
+      if (first + blocks == weights.blocks) {
+        TL_UNROLL for (int r = 0; r < kRows; ++r) out.fetch_row(row + r);
+      }
+      for (int half = 0; half < 2; half += kVecs) {
+        Tile<kRows, kVecs> tile;
+        if (first > 0) tile.read([&](int r, int v) { return load(sums[row + r] + (half + v) * kLanes); });
+        for (int b = 0; b < blocks; ++b) {
+          for (int line = 0; line < lines && next < last; ++line, next += kLine) fetch_far(next);
+          const auto* coming = reinterpret_cast<const uint8_t*>(inputs + kRows * kChunkBlocks + kRows * b);
+          TL_UNROLL for (size_t at = 0; at < kRows * sizeof(InputBlock); at += kLine) fetch(coming + at);
+          add_block<L>(tile, chunk[b], half, inputs + b);
+        }
+        store_tile(tile, half, sums + row);
+      }
+    }
+  }
+}
+
+void sum_panel(const Packed& weights, const uint8_t* panel, Prepared rows, int count, Destination out,
+               PanelSums* sums) {
+  if (weights.format == Format::kF32)
+    return sum_packed<FloatTiles<Format::kF32>>(weights, panel, rows, count, true, sums);
+  if (weights.format == Format::kF16)
+    return sum_packed<FloatTiles<Format::kF16>>(weights, panel, rows, count, true, sums);
+  if (weights.format == Format::kBF16)
+    return sum_packed<FloatTiles<Format::kBF16>>(weights, panel, rows, count, true, sums);
+  with_layout(weights.format, [&]<class L>(L) {
+    constexpr int kRows = QuantizedTiles<L>::kRows, kWorthUnpacking = 24;
+    const int whole = count < kWorthUnpacking ? 0 : count / kRows * kRows;
+    if (whole > 0) sum_unpacked<L>(weights, panel, rows, whole, out, sums);
+    if (whole < count)
+      sum_packed<QuantizedTiles<L>>(weights, panel, from_row(rows, whole), count - whole, whole == 0,
+                                    sums + whole);
+  });
+}
+
 void multiply(const Product& product) {
-  switch (product.weights->format) {
-    case Format::kF32:
-      return multiply_in<FloatTiles<Format::kF32>>(product);
-    case Format::kF16:
-      return multiply_in<FloatTiles<Format::kF16>>(product);
-    case Format::kBF16:
-      return multiply_in<FloatTiles<Format::kBF16>>(product);
-    default:
-      return with_layout(product.weights->format,
-                         [&]<class L>(L) { multiply_in<QuantizedTiles<L>>(product); });
+  const Product job = product;  // a copy, which no store to the outputs can change
+  const uint8_t* panel = job.weights->data + job.panel * job.weights->panel_bytes;
+  const int planes = job.high_precision ? 2 : 1;
+  alignas(kLine) PanelSums sums[kMostRows];
+  for (int first = 0; first < job.count; first += kMostRows / planes) {
+    const int count = lesser(kMostRows / planes, job.count - first);
+    const Destination destination{job.out + first * job.out_stride, job.out_stride / planes};
+    sum_panel(*job.weights, panel, from_row(job.inputs, first * planes), count * planes, destination, sums);
+    for (int row = 0; row < count; ++row) {
+      float* out = job.out + (first + row) * job.out_stride;
+      TL_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+        Vec sum = load(sums[row * planes] + column);
+        if (job.high_precision) sum = sum + load(sums[row * planes + 1] + column);
+        if (job.factors != nullptr) sum = sum * splat(job.factors[first + row]);
+        store(job.accumulate ? load(out + column) + sum : sum, out + column);
+      }
+    }
   }
 }
 

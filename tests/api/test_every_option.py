@@ -46,7 +46,7 @@ CASES = {
     "seed": Case({"seed": 2}, HOT),
     "temperature": Case({"temperature": 0.1}, HOT),
     "temperature_last": Case({"temperature_last": True}, HOT | {"min_p": 0.1}),
-    "dynatemp_range": Case({"dynatemp_range": 1.5}, HOT),
+    "dynatemp_range": Case({"dynatemp_range": 50}, HOT | {"temperature": 0.5}),
     "dynatemp_exponent": Case({"dynatemp_exponent": 9}, HOT | {"dynatemp_range": 1.5}),
     "top_n_sigma": Case({"top_n_sigma": 0.3}, HOT),
     "top_k": Case({"top_k": 2}, HOT),

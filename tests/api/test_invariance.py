@@ -8,8 +8,11 @@ from support.client import (
     together,
     user,
 )
+from support.gguf_files import write_gguf
 from support.models import SMALL
 from support.server import serving
+from tokenloom import _kernels
+from tokenloom.models.locate import locate
 
 
 def trace(choice):
@@ -54,3 +57,19 @@ def test_threads_speculation_and_a_tiny_cache_change_nothing(server):
             == expected
         )
         assert other.metric("num_preemptions_total") > 0
+
+
+def test_a_draft_model_another_instruction_set_and_a_restart_from_disk_change_nothing(server, tmp_path):
+    text = "The tide came in and the tide went out. " * 12 + "What happened?"
+    shape = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}}
+    cases = [{"temperature": 0.8}, {"temperature": 0, "response_format": shape}]
+    expected = [trace(story(server, text, max_tokens=24, **fields)) for fields in cases]
+    draft = write_gguf(locate(SMALL), tmp_path / "draft.gguf", "Q4_0")
+    flags = ["--prefix-cache-dir", tmp_path, "--weight-cache-dir", tmp_path]
+    other_kernels = _kernels.instruction_sets()[-2:][0]
+    for more, is_cached in ((["--kernels", other_kernels], False), (["-md", draft], True)):
+        with serving(SMALL, *flags, *more) as other:
+            replies = [story(other, text, max_tokens=24, **fields) for fields in cases]
+            assert [trace(reply) for reply in replies] == expected
+            assert (replies[0].usage["prompt_tokens_details"]["cached_tokens"] >= 128) == is_cached
+            assert ("Drafting with" in other.log.read_text()) == is_cached

@@ -137,11 +137,13 @@ def test_forced_answers_take_turns_with_steps():
 
 def test_a_load_that_fails_gives_the_others_their_budget_back(monkeypatch):
     ledger = MemoryLedger()
-    monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda: 10 << 30)
+    monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda mapped: 10 << 30)
     ledger.open("first", 0)
     before = ledger.cache_budget
     account = ledger.open("second", 8 << 30)
-    monkeypatch.setattr("tokenloom.backends.machine.free_memory", lambda: 2 << 30)  # its error still holds the weights
+    monkeypatch.setattr(
+        "tokenloom.backends.machine.free_memory", lambda mapped: 2 << 30
+    )  # its error still holds the weights
     account.close()
     assert ledger.cache_budget == pytest.approx(before, abs=2)
 

@@ -183,7 +183,7 @@ async def test_only_the_victim_drains_and_a_hang_up_calls_that_off(instant):
 
 async def test_a_model_is_unloaded_for_memory_too(instant, monkeypatch):
     with App(dict.fromkeys("ab", instant)) as app:
-        monkeypatch.setattr(machine, "free_memory", lambda: 256 << 20 if app.registry.loaded else 1 << 30)
+        monkeypatch.setattr(machine, "free_memory", lambda mapped: 256 << 20 if app.registry.loaded else 1 << 30)
         assert (await app.ask(TEXT, ask("b"))).status == 200
         assert await app.states() == {"a": "listed", "b": "ready"}
 

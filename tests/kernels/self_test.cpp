@@ -1,12 +1,16 @@
 // Tests the kernels without Python, so that they can run under an emulator or a sanitizer. Each instruction
-// set has to agree with the portable one, and with itself to the bit under any chunking and thread count.
+// set has to give the portable one's bits, under any chunking and thread count. The lines that begin with
+// `hash` have to be the same on every machine.
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <random>
 
 #include "dispatch.h"
 #include "gguf.h"
+#include "portable_math.h"
 #include "program.h"
+#include "sampling.h"
 #include "select.h"
 
 namespace tokenloom {
@@ -14,22 +18,34 @@ namespace {
 
 using Floats = std::vector<float>;
 
-constexpr int kWidth = 40, kInner = 20, kHeadSize = 20, kVocabulary = 50, kTokens = 264;
+constexpr int kInner = 20, kVocabulary = 50, kTokens = 264;
 constexpr int kExperts = 4, kPagesEach = ceil_div(kTokens, kPageTokens);
 // A second sequence has the same tokens up to here, which is inside a page.
 constexpr int kCommon = 7 * kPageTokens + 5;
 
+struct Variant {
+  Format format;
+  KVFormat kv_format;
+  int head_size;  // 20 leaves part of a vector empty, and 32 is rotated in an 8-bit cache
+};
+
+// Roughly normal. It is made from integers, since the library's distributions differ between systems.
 Floats noise(size_t count, float scale, unsigned seed) {
   std::mt19937 random(seed);
-  std::normal_distribution<float> normal(0, scale);
   Floats values(count);
-  for (float& value : values) value = normal(random);
+  for (float& value : values) {
+    int sum = 0;
+    for (int term = 0; term < 3; ++term) sum += static_cast<int>(random() >> 16) - 32768;
+    value = static_cast<float>(sum) / 32768 * scale;
+  }
   return values;
 }
 
 // Layers that use every operation, and every kind of cache. Returns the buffer of the result.
-int build_model(Cpu& cpu, Cache& cache, Program& program, Format format) {
-  unsigned seed = 0;
+int build_model(Cpu& cpu, Cache& cache, Program& program, const Variant& variant) {
+  const int head_size = variant.head_size, width = 2 * head_size;
+  const KVFormat kv_format = variant.kv_format;
+  unsigned seed = 0;  // no call may draw in two of its arguments, since their order differs between machines
   const auto random = [&](size_t count, float scale) { return noise(count, scale, ++seed); };
   const auto packed = [&](int outputs, int inputs, float scale, Format kind) {
     const Floats weights = random(size_t(outputs) * inputs, scale);
@@ -37,60 +53,62 @@ int build_model(Cpu& cpu, Cache& cache, Program& program, Format format) {
     cpu.pack_rows({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, result, 0, outputs);
     return result;
   };
-  const auto matrix = [&](int outputs, int inputs) { return packed(outputs, inputs, 0.1f, format); };
+  const auto matrix = [&](int outputs, int inputs) { return packed(outputs, inputs, 0.1f, variant.format); };
   const auto projection = [&](int outputs, int inputs) {
     ExpertProjection result{{}, Floats(size_t{kExperts} * round_up(outputs, kPanel))};
     for (int expert = 0; expert < kExperts; ++expert) result.matrices.push_back(matrix(outputs, inputs));
     result.biases[1] = 0.5f;
     return result;
   };
-  const int residual = program.buffer(kWidth), normed = program.buffer(kWidth), q = program.buffer(kWidth);
-  const int k = program.buffer(kHeadSize), v = program.buffer(kHeadSize), mixed = program.buffer(kWidth);
+  const int residual = program.buffer(width), normed = program.buffer(width), q = program.buffer(width);
+  const int k = program.buffer(head_size), v = program.buffer(head_size), mixed = program.buffer(width);
   const int gate = program.buffer(kInner), up = program.buffer(kInner), scores = program.buffer(kExperts);
   const int narrow = program.buffer(kInner), steps = program.buffer(2), betas = program.buffer(2);
-  const int angles = program.rope_table(random(kHeadSize / 2, 0.3f), 1.1f);
-  const int kv_layers[] = {cache.add_kv_layer({1, kHeadSize, kInner / 2, true, 0}),
-                           cache.add_kv_layer({1, kHeadSize, kHeadSize, false, 40})};
-  program.embed(residual, matrix(kVocabulary, kWidth));
+  const int angles = program.rope_table(random(head_size / 2, 0.3f), 1.1f);
+  const int kv_layers[] = {cache.add_kv_layer({1, head_size, kInner / 2, true, 0, kv_format}),
+                           cache.add_kv_layer({1, head_size, head_size, false, 40, kv_format, kv_format})};
+  program.embed(residual, matrix(kVocabulary, width));
   for (int layer = 0; layer < 2; ++layer) {
     const bool is_first = layer == 0;
-    program.rms_norm(normed, residual, random(kWidth, 1), kWidth, 1e-5f);
-    program.linear({{steps, matrix(2, kWidth)}, {betas, matrix(2, kWidth)}}, normed, false);
-    program.convolve(q, normed, random(kWidth * 4, 0.5f), random(kWidth, 0.1f), is_first);
+    program.rms_norm(normed, residual, random(width, 1), width, 1e-5f);
+    program.linear({{steps, matrix(2, width)}, {betas, matrix(2, width)}}, normed, false);
+    const Floats taps = random(width * 4, 0.5f);
+    program.convolve(q, normed, taps, random(width, 0.1f), is_first);
     program.scan(mixed, q, steps, is_first ? std::optional(betas) : std::nullopt,
-                 {7, kHeadSize, 0, 9, 0, {1, 0}, {-0.1f, -2}, {0, -1}, {1, 0.5f}, 0, 0.5f});
+                 {7, head_size, 0, 9, 0, {1, 0}, {-0.1f, -2}, {0, -1}, {1, 0.5f}, 0, 0.5f});
     program.gate_heads(mixed, betas);
     program.add(residual, mixed, 0.1f);
 
-    program.linear(
-        {{q, matrix(kWidth, kWidth)}, {k, matrix(kHeadSize, kWidth)}, {v, matrix(kHeadSize, kWidth)}}, normed,
-        false);
-    program.add_bias(v, random(kHeadSize, 0.1f));
-    program.rms_norm(q, q, random(kWidth, 1), kHeadSize, 1e-5f);
-    program.rope(k, angles, kHeadSize);
+    program.linear({{q, matrix(width, width)}, {k, matrix(head_size, width)}, {v, matrix(head_size, width)}},
+                   normed, false);
+    program.add_bias(v, random(head_size, 0.1f));
+    program.rms_norm(q, q, random(width, 1), head_size, 1e-5f);
+    program.rope(k, angles, head_size);
     program.store_kv(kv_layers[layer], k, is_first ? k : v);
     if (!is_first) program.keep_wanted({residual, q, normed});
-    program.rope(q, angles, kHeadSize);
+    program.rope(q, angles, head_size);
     program.scale_by_position(q, 0.1f, 50);
     program.attend(is_first ? narrow : mixed, q, kv_layers[layer], 0.2f, is_first ? Floats{} : Floats{1, -1});
     if (is_first)
-      program.head_linear(mixed, narrow, {matrix(kHeadSize, kInner / 2), matrix(kHeadSize, kInner / 2)});
-    program.linear({{residual, matrix(kWidth, kWidth)}}, mixed, true);
+      program.head_linear(mixed, narrow, {matrix(head_size, kInner / 2), matrix(head_size, kInner / 2)});
+    program.linear({{residual, matrix(width, width)}}, mixed, true);
 
-    program.linear({{gate, matrix(kInner, kWidth)}}, normed, false);
+    const FoldedNorm norm{random(width, 1), 1e-5f};
+    program.linear({{gate, matrix(kInner, width)}}, residual, false, norm);
     program.concatenate(up, {{normed, 3, 4}, {q, 14, 6}}, 2);
-    program.lora(up, normed, matrix(3, kWidth), matrix(kInner, 3), 1);
+    const Matrix down = matrix(3, width);
+    program.lora(up, normed, down, matrix(kInner, 3), 1);
     program.activate(gate, gate, up, {is_first ? ActivationKind::kGelu : ActivationKind::kSilu});
-    program.linear({{residual, matrix(kWidth, kInner)}}, gate, true);
+    program.linear({{residual, matrix(width, kInner)}}, gate, true);
 
-    program.linear({{scores, packed(kExperts, kWidth, 1, Format::kF32)}}, normed, false);  // never quantized
+    program.linear({{scores, packed(kExperts, width, 1, Format::kF32)}}, normed, false);  // never quantized
     const Router router{2, is_first,        true, Floats(kExperts, 0.5f), random(kExperts, 0.1f),
                         2, is_first ? 1 : 2};
     const Activation activation{is_first ? ActivationKind::kReluSquared : ActivationKind::kClampedSwiglu,
                                 1.7f, 1};
     program.moe(mixed, normed, scores,
-                {router, is_first ? ExpertProjection{} : projection(kInner, kWidth),
-                 projection(kInner, kWidth), projection(kWidth, kInner), activation},
+                {router, is_first ? ExpertProjection{} : projection(kInner, width), projection(kInner, width),
+                 projection(width, kInner), activation},
                 false);
     program.add(residual, mixed, 1);
     program.scale(normed, 0.1f);
@@ -101,13 +119,13 @@ int build_model(Cpu& cpu, Cache& cache, Program& program, Format format) {
 
 // Two sequences. With `shares_pages` the second starts from the first one's pages and state, they run in the
 // same steps, and each step ends in drafts that turn out wrong. Otherwise each runs alone.
-Floats run_model(const Loops& loops, Format format, int threads, int chunk, bool shares_pages) {
+Floats run_model(const Loops& loops, const Variant& variant, int threads, int chunk, bool shares_pages) {
   ThreadPool pool(2);
   pool.resize(threads);
   Cpu cpu(pool, loops);
   Cache cache;
   Program program(cpu, cache);
-  const int result_buffer = build_model(cpu, cache, program, format);
+  const int result_buffer = build_model(cpu, cache, program, variant), width = program.width(result_buffer);
   cache.reserve(PageKind::kFull, 2 * kPagesEach);
   cache.reserve(PageKind::kWindow, 2 * kPagesEach);
   cache.reserve(PageKind::kState, 2);
@@ -135,7 +153,7 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk, bool
       for (int index = 0; index < static_cast<int>(spans.size()); ++index) {
         Floats& result = results[sequences[index]];
         for (int row = index * (count + drafts); row < index * (count + drafts) + count; ++row)
-          result.insert(result.end(), rows[row], rows[row] + kWidth);
+          result.insert(result.end(), rows[row], rows[row] + width);
       }
     }
   };
@@ -153,13 +171,13 @@ Floats run_model(const Loops& loops, Format format, int threads, int chunk, bool
     feed({0}, 0, kTokens);
     feed({1}, 0, kTokens);
   }
-  results[0].insert(results[0].end(), results[1].end() - (kTokens - kCommon) * kWidth, results[1].end());
+  results[0].insert(results[0].end(), results[1].end() - (kTokens - kCommon) * width, results[1].end());
   return results[0];
 }
 
 // With two bits of each byte clear, any data has finite scales.
 Floats run_stored(const Loops& loops, Format format) {
-  constexpr int kOutputs = 40, kInputs = 512, kRows = 7;
+  constexpr int kOutputs = 40, kInputs = 512, kRows = 29;
   std::mt19937 random(1);
   std::vector<uint8_t> data(kOutputs * stored_row_bytes(format, kInputs));
   for (uint8_t& byte : data) byte = static_cast<uint8_t>(random() & 0xbb);
@@ -168,65 +186,79 @@ Floats run_stored(const Loops& loops, Format format) {
   const Matrix matrix = cpu.allocate(kOutputs, kInputs, format);
   cpu.pack_rows({format, data.data()}, matrix, 0, kOutputs);
   Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kInputs);
-  const Target target{&matrix.packed, {out.data(), 64}};
-  cpu.multiply({in.data(), kInputs}, kRows, {&target, 1}, {.high_precision = true});
+  cpu.multiply({in.data(), kInputs}, kRows, matrix.packed, {out.data(), 64}, {.high_precision = true});
   loops.unpack_row(matrix.packed, kOutputs - 1, out.data() + kRows * 64);
   return out;
 }
 
-double relative_error(const Floats& got, const Floats& expected) {
-  double error = 0, size = 0;
-  for (size_t i = 0; i < got.size(); ++i)
-    error += std::pow(got[i] - expected[i], 2), size += std::pow(expected[i], 2);
-  return std::sqrt(error / size);
-}
-
-bool logits_agree(const Loops& loops) {
-  Floats ours = noise(1003, 5, 7), theirs = ours;
+// What each pass over a row of logits gives, one after another.
+Floats run_logits(const Loops& loops) {
+  constexpr int kCount = 1003;
+  Floats logits = noise(kCount, 5, 7), results(kCount);
   const std::vector<uint32_t> mask(32, 0x9c0fffff);
-  loops.apply_mask(ours.data(), 1003, mask.data());
-  kPortableLoops.apply_mask(theirs.data(), 1003, mask.data());
-  const float highest = loops.highest(ours.data(), 1003);
-  Floats weights(1003);
-  const double total = loops.exp_sum(ours.data(), 1003, highest, weights.data());
-  return ours == theirs && highest == *std::max_element(ours.begin(), ours.end()) &&
-         std::abs(total / kPortableLoops.exp_sum(ours.data(), 1003, highest, nullptr) - 1) < 1e-5 &&
-         top_k(loops, ours, 9) == top_k(kPortableLoops, ours, 9) &&
-         top_mass(ours, weights, 0) == top_k(loops, ours, 1) && weights[draw(weights, 0.5)] > 0;
+  loops.apply_mask(logits.data(), kCount, mask.data());
+  const float highest = loops.highest(logits.data(), kCount);
+  const double total = loops.exp_sum(logits.data(), kCount, highest, results.data());
+  const std::vector<int64_t> likeliest = top_mass(logits, results, total / 2), best = top_k(loops, logits, 9);
+  for (const auto& tokens : {likeliest, best}) results.insert(results.end(), tokens.begin(), tokens.end());
+  for (uint64_t key = 0; key < 20; ++key) {
+    Floats row = logits;
+    const Drawn drawn = sample(loops, row, {{}, {}, 1.7, 0, key % 2 ? 0.9 : 1, 0, key * 0x9e3779b97f4a7c15});
+    results.insert(results.end(), {static_cast<float>(drawn.index), drawn.lead});
+  }
+  results.insert(results.end(), {highest, static_cast<float>(logarithm(total))});
+  return results;
 }
 
-bool the_fastest_loops_are_the_default() {
-  const std::string best = loops_for({true, true, true, true}).front()->name;
-  return (best == "avx512-vnni" || best == "neon") && loops_for({}).front() == &kPortableLoops;
-}
+class Checks {
+ public:
+  // The portable loops' results are what `compute` has to give on every instruction set.
+  template <class Compute>
+  void same_everywhere(const std::string& what, const Floats& expected, const Compute& compute) {
+    uint64_t hash = 0;
+    for (float value : expected) hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3;
+    std::printf("hash %016llx of %s\n", static_cast<unsigned long long>(hash), what.c_str());
+    expect(what + " is finite",
+           std::ranges::all_of(expected, [](float value) { return std::isfinite(value); }));
+    for (const Loops* loops : usable_loops())
+      expect(what + " on " + loops->name, compute(*loops) == expected);
+  }
+
+  void expect(const std::string& what, bool holds) {
+    std::printf("%s %s\n", holds ? "ok  " : "FAIL", what.c_str());
+    failures_ += !holds;
+  }
+
+  int failures() const { return failures_; }
+
+ private:
+  int failures_ = 0;
+};
 
 int run() {
-  int failures = 0;
-  if (!the_fastest_loops_are_the_default()) {
-    std::printf("FAIL the fastest loops are not the default\n");
-    ++failures;
+  Checks checks;
+  const std::string best = loops_for({true, true, true, true, true, true}).front()->name;
+  checks.expect("the fastest loops are the default",
+                (best == "avx512-vnni" || best == "neon-i8mm") && loops_for({}).front() == &kPortableLoops);
+  for (const Variant& variant :
+       {Variant{Format::kF32, KVFormat::kInt16, 20}, Variant{Format::kQ8_0, KVFormat::kInt8, 32},
+        Variant{Format::kQ4_0, KVFormat::kInt8, 20}}) {
+    const std::string model = "a model in format " + std::to_string(int(variant.format));
+    const int chunk = variant.format == Format::kQ4_0 ? 1 : 7;
+    const Floats expected = run_model(kPortableLoops, variant, 1, kTokens, false);
+    checks.same_everywhere(model, expected, [&](const Loops& loops) {
+      return &loops == &kPortableLoops ? expected : run_model(loops, variant, 1, kTokens, false);
+    });
+    checks.same_everywhere(model + ", in chunks,", expected,
+                           [&](const Loops& loops) { return run_model(loops, variant, 3, chunk, true); });
   }
-  for (Format format : {Format::kF32, Format::kQ8_0, Format::kQ4_0}) {
-    const Floats expected = run_model(kPortableLoops, format, 1, kTokens, false);
-    for (const Loops* loops : usable_loops()) {
-      const Floats whole = loops == &kPortableLoops ? expected : run_model(*loops, format, 1, kTokens, false);
-      const double error = relative_error(whole, expected);
-      const bool same = whole == run_model(*loops, format, 3, format == Format::kQ4_0 ? 1 : 7, true);
-      const bool passed = same && error < (format == Format::kF32 ? 1e-3 : 0.04) && logits_agree(*loops);
-      std::printf("%s %s, format %d: error %.5f\n", passed ? "ok  " : "FAIL", loops->name, int(format),
-                  error);
-      failures += !passed;
-    }
+  for (Format format :
+       {Format::kQ8_0, Format::kQ5_0, Format::kQ4_K, Format::kQ5_K, Format::kQ6_K, Format::kMXFP4}) {
+    const auto compute = [&](const Loops& loops) { return run_stored(loops, format); };
+    checks.same_everywhere("stored format " + std::to_string(int(format)), compute(kPortableLoops), compute);
   }
-  for (Format format : {Format::kQ5_0, Format::kQ4_K, Format::kQ5_K, Format::kQ6_K, Format::kMXFP4}) {
-    for (const Loops* loops : usable_loops()) {
-      const double error = relative_error(run_stored(*loops, format), run_stored(kPortableLoops, format));
-      std::printf("%s %s, format %d: error %.5f\n", error < 1e-3 ? "ok  " : "FAIL", loops->name, int(format),
-                  error);
-      failures += !(error < 1e-3);
-    }
-  }
-  return failures;
+  checks.same_everywhere("a row of logits", run_logits(kPortableLoops), run_logits);
+  return checks.failures();
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
     convert.py LLAMA_CPP_SOURCE TYPE FOLDER...        writes FOLDER/model-TYPE.gguf for each
 
+A TYPE such as f32-mtp writes only the MTP head.
+
 It needs a process of its own, since the converter comes with its own version of the gguf package.
 """
 
@@ -23,6 +25,13 @@ for folder in map(Path, folders):
     converter = getattr(converter, "Ministral3Model", converter)  # to which that one hands its work
     converter.set_vocab = lambda model: add_tokenizer(model.gguf_writer, model.dir_model, model.hparams["vocab_size"])
     lacks_mtp = config["model_type"].startswith("qwen3_5") and "mtp_num_hidden_layers" not in json.dumps(config)
-    sys.argv = ["convert", str(folder), "--outtype", kind, "--outfile", str(folder / f"model-{kind}.gguf")]
-    sys.argv += ["--no-mtp"] if lacks_mtp else []
+    sys.argv = [
+        "convert",
+        str(folder),
+        "--outtype",
+        kind.removesuffix("-mtp"),
+        "--outfile",
+        str(folder / f"model-{kind}.gguf"),
+    ]
+    sys.argv += ["--no-mtp"] if lacks_mtp else ["--mtp"] if kind.endswith("-mtp") else []
     convert_hf_to_gguf.main()

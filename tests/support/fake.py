@@ -1,6 +1,7 @@
 """An engine over a backend whose logits depend on all that its cache holds, so a paging mistake changes the output."""
 
 import contextlib
+import json
 import threading
 
 import numpy as np
@@ -8,7 +9,12 @@ import tokenizers
 
 from tokenloom.backends.ledger import MemoryLedger
 from tokenloom.backends.protocol import StepOutput, Traits
+from tokenloom.cache_folder import CacheFolder
 from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
+from tokenloom.engine.disk_cache import DiskCache
+from tokenloom.engine.drafting.draft_model import DraftModel
+from tokenloom.engine.drafting.drafter import Drafter
+from tokenloom.engine.drafting.mtp import MtpHead
 from tokenloom.engine.loop import Engine
 from tokenloom.engine.prefix_cache import PrefixCache
 from tokenloom.engine.scheduler import Scheduler
@@ -32,8 +38,12 @@ def small_tokenizer():
 
 
 class FakeOutput(StepOutput):
-    def __init__(self, rows):
+    def __init__(self, rows, hidden=()):
         self.rows = rows
+        self.hidden = hidden
+
+    def hidden_states(self):
+        return np.array(self.hidden, np.float32)
 
     def logits(self, start, stop, allowed=None):
         rows = np.array(self.rows[start:stop], np.float32)
@@ -63,6 +73,15 @@ class FakeBackend:
     def discard_page(self, page, kind=PageKind.FULL):
         self.cache.pop((kind, page), None)
 
+    def read_page(self, page, kind):
+        held = self.cache[kind, page]
+        return memoryview(json.dumps(held[:1] if kind is PageKind.STATE else held).encode() + b"\n")
+
+    def write_page(self, page, kind, data):
+        line = bytes(data).partition(b"\n")[0]
+        self.page(page, kind)[:] = json.loads(line)
+        return len(line) + 1
+
     def close(self):
         self.closed = True
 
@@ -85,7 +104,7 @@ class FakeBackend:
             states = self.advance_state(span) if layout.states.count else {}
             for stop in range(end - span.wanted + 1, end + 1):
                 rows.append(self.row([states.get(stop, 0), *self.seen_by_window(span, stop), *held[:stop]]))
-        return FakeOutput(rows)
+        return FakeOutput(rows, [entry for span in spans for entry in enumerate(span.tokens, span.start + 1)])
 
     def seen_by_window(self, span, stop):
         layout = self.traits.cache
@@ -114,12 +133,46 @@ class FakeBackend:
             self.discard_page(page)
         assert self.page(page)[span.start] == -1, "a recurrent sequence was cut back"
 
-    @staticmethod
-    def row(held):
+    def row(self, held):
         row = np.frombuffer(hash(tuple(held)).to_bytes(8, signed=True), np.uint8) / np.float32(64)
         row[0] -= 2
         row[held[-1] % len(PIECES) % 3 + 1] += 3  # a habit, so that drafts are often right
         return row
+
+
+class FakeDraft(FakeBackend):
+    """It has the served model's logits, but for this share of its rows."""
+
+    wrong_share = 0.0
+
+    def row(self, held):
+        return np.roll(super().row(held), int(hash((*held, 1)) % 100 < 100 * self.wrong_share))
+
+
+class FakeMtp:
+    """A head whose entries lie in a backend's pages. If those are all its kinds of cache, it has the same logits.
+
+    A hidden state is the position that follows, and the token.
+    """
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.num_unknown = 0  # rows that came with no hidden state
+
+    def forward_mtp(self, spans, previous):
+        previous, size, rows, hidden = iter(previous.tolist()), self.backend.traits.cache.page_tokens, [], []
+        for span in spans:
+            held = [entry for page in span.pages for entry in self.backend.page(page)][: span.start]
+            for position, token in enumerate(span.tokens, span.start):
+                before = next(previous)
+                self.num_unknown += before == [0, 0]
+                assert before in ([0, 0], [position, held[-1] % len(PIECES)] if held else None)
+                held.append(position * len(PIECES) + token)
+                self.backend.page(span.pages[position // size])[position % size] = held[-1]
+            if span.wanted:
+                rows.append(self.backend.row([0, *held]))
+                hidden.append((len(held), span.tokens[-1]))
+        return FakeOutput(rows, hidden)
 
 
 def cache_layout(page_tokens=4, pages=1000, window=0, window_pages=1000, states=0, window_bytes=1, state_bytes=1):
@@ -129,8 +182,14 @@ def cache_layout(page_tokens=4, pages=1000, window=0, window_pages=1000, states=
 
 
 class FixedCostModel:
-    def __init__(self, token_budget):
-        self.token_budget = token_budget
+    def __init__(self, token_budget, seconds=1.0, row_seconds=1e-4):
+        self.token_budget = self.prompt_budget = token_budget
+        self.seconds = seconds
+        self.row_seconds = self.draft_seconds = row_seconds
+        self.has_seen_full_step = True
+
+    def step_seconds(self, rows):
+        return self.seconds
 
     def min_accept_prob(self, rows):
         return 0.02
@@ -152,16 +211,43 @@ class Rig:
         ledger=None,
         watchdog=60,
         cache_budget=None,
+        draft=None,
+        draft_cache=None,
+        disk=None,
+        disk_bytes=10**9,
+        identity="fake",
+        share_prefix_cache=False,
         **cache,
     ):
+        """`draft` is "mtp", or the share of a draft model's rows that are wrong. `disk` is a folder."""
         layout = cache_layout(**cache)
         self.backend = FakeBackend(layout, context, rollback)
-        self.scheduler = Scheduler(PrefixCache(layout, idle * layout.page_tokens, rollback), running)
-        self.account = (ledger or MemoryLedger()).open("fake", 0)
+        lookahead = 0 if draft is None else 4
+        self.scheduler = Scheduler(PrefixCache(layout, idle * layout.page_tokens, rollback), running, lookahead)
+        ledger = ledger or MemoryLedger()
+        self.account = ledger.open("fake", 0)
+        costs = FixedCostModel(budget)
+        self.draft_costs = FixedCostModel(budget, 0.01)
+        self.drafter = None
+        if draft == "mtp":
+            self.mtp = FakeMtp(self.backend)
+            self.drafter = Drafter(MtpHead(self.mtp), costs, self.draft_costs)
+        elif draft is not None:
+            self.draft = FakeDraft(cache_layout(**draft_cache or cache), context, rollback)
+            self.draft.wrong_share = draft
+            self.draft_scheduler = Scheduler(PrefixCache(self.draft.traits.cache, 1000), running, lookahead)
+            model = DraftModel(self.draft, self.draft_scheduler, ledger.open("draft", 0))
+            self.drafter = Drafter(model, costs, self.draft_costs)
         if cache_budget is not None:
-            self.account.ledger.cache_budget = cache_budget
-        self.engine = Engine(self.backend, self.scheduler, FixedCostModel(budget), self.account, queue, watchdog)
-        settings = EngineSettings(model="fake", speculation=speculation, max_num_seqs=running)
+            ledger.cache_budget = cache_budget
+        stored = disk and DiskCache(CacheFolder(disk, disk_bytes), identity, self.backend, self.scheduler)
+        self.engine = Engine(self.backend, self.scheduler, costs, self.account, queue, watchdog, self.drafter, stored)
+        settings = EngineSettings(
+            model="fake",
+            speculation=speculation or draft is not None,
+            max_num_seqs=running,
+            share_prefix_cache=share_prefix_cache,
+        )
         self.inputs = InputProcessor(small_tokenizer(), None, self.backend.traits, settings, {}, Options())
 
     def submit(self, prompts, options, owner=None):
@@ -195,5 +281,5 @@ def hold_first_step(made):
     gate, entered, check = threading.Event(), threading.Event(), made.backend.before_step
     made.backend.before_step = lambda spans: (entered.set(), gate.wait(), check(spans))
     made.submit([RawPrompt([7])], Options(max_tokens=1))
-    entered.wait()
+    assert entered.wait(60), "the engine has taken no step"
     return gate

@@ -150,6 +150,37 @@ def edit_config(folder, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def as_published(family, config):
+    """The config as the first repositories spell it, which is also what llama.cpp's converter reads."""
+    if family.startswith("gemma4"):
+        config = without(config, "per_layer_config") | {"global_head_dim": 56}
+        return config | {"num_global_key_value_heads": 1 if config["attention_k_eq_v"] else None}
+    if family.startswith("granite"):
+        names = {"linear_attention": "mamba", "full_attention": "attention"}
+        return config | {"layer_types": [names.get(kind, kind) for kind in config["layer_types"]]}
+    if family.startswith("nemotron"):
+        letters = {
+            "linear_attention": "M",
+            "mamba": "M",
+            "full_attention": "*",
+            "attention": "*",
+            "mlp": "-",
+            "moe": "E",
+        }
+        pattern = "".join(letters[kind] for kind in config["layers_block_type"])
+        config = without(config, "layers_block_type", *(() if "E" in pattern else ("num_experts_per_tok",)))
+        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    if family == "lfm2":
+        return without(config, "intermediate_size") | {"block_ff_dim": config["intermediate_size"]}
+    if family == "glm":
+        return config | {"num_nextn_predict_layers": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
+    return config
+
+
 def store_as_mxfp4(folder):
     """Gives the experts random MXFP4 weights, as published. Returns the reference, which has their values."""
     rng, path = np.random.default_rng(0), folder / "model.safetensors"

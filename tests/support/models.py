@@ -1,6 +1,7 @@
 """Real and tiny models, and transformers as the reference."""
 
 import importlib.util
+import math
 import shutil
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from tokenloom.backends.native import NativeBackend
 from tokenloom.backends.protocol import Capacity, Span, StateSpan
+from tokenloom.backends.runtime import Cores
 from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
 from tokenloom.chat.template import Template
@@ -39,8 +41,8 @@ def checkpoint(model):
     return open_checkpoint(str(model))
 
 
-def native(model, quantization="none", **settings):
-    return NativeBackend(build_graph(checkpoint(model)), Capacity(2048), quantization, **settings)
+def native(model, quantization="none", threads=None, **settings):
+    return NativeBackend(build_graph(checkpoint(model)), Capacity(2048), quantization, Cores(threads), **settings)
 
 
 def tokenizer_file_of(model):
@@ -142,3 +144,18 @@ def log_softmax(logits):
 def mean_kl(expected, got):
     expected, got = log_softmax(expected), log_softmax(got)
     return float((np.exp(expected) * (expected - got)).sum(-1).mean())
+
+
+def always_draft(engine):
+    """Makes a model draft whatever this machine's speed, and has its drafter count the guesses."""
+    drafter = engine._drafter
+    engine._cost_model.min_accept_prob = lambda rows: 0.02
+    engine._cost_model.step_seconds = lambda rows: 1e6
+    drafter._usual_rate = lambda rows, token_seconds: math.inf
+    drafter.num_right = drafter.num_wrong = 0
+
+    def record(lead, was_right):
+        drafter.num_right += was_right
+        drafter.num_wrong += not was_right
+
+    drafter.odds.record = record

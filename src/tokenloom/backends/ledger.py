@@ -21,6 +21,7 @@ class MemoryLedger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.process_limit: int | None = None  # set where several processes divide a machine between them
+        self.num_processes = 1  # of those; they map the same weights, so each pays for its share
         self.cache_budget = 0
         self.accounts: list[MemoryAccount] = []
 
@@ -54,9 +55,12 @@ class MemoryLedger:
 
     def _free(self) -> int:
         with self.lock:
-            free = machine.free_memory()
+            # The system counts mapped weights as free, since it could drop them. But each step would read them again.
+            mapped = sum(account.mapped_bytes for account in self.accounts)
+            free = machine.free_memory(mapped)
             if self.process_limit is not None:
-                free = min(free, self.process_limit - machine.own_memory())
+                own = machine.own_memory() - mapped + mapped // self.num_processes
+                free = min(free, self.process_limit - own)
             return free - sum(account.fixed_bytes for account in self.accounts if account.is_loading)
 
     def _left_for_caches(self) -> int:
@@ -70,6 +74,7 @@ class MemoryAccount:
     def __init__(self, ledger: MemoryLedger, weight_bytes: int) -> None:
         self.ledger = ledger
         self.fixed_bytes = weight_bytes
+        self.mapped_bytes = 0
         self.cache_bytes = 0
         self.least_cache_bytes = 0
         self.is_loading = True  # the system does not yet count its weights as taken
@@ -79,6 +84,7 @@ class MemoryAccount:
     def finish_loading(self, traits: Traits) -> None:
         with self.ledger.lock:
             self.is_loading = False
+            self.mapped_bytes = traits.mapped_bytes
             self.least_cache_bytes = traits.cache.bytes_for(min(traits.context, _ORDINARY_REQUEST))
             self.fixed_bytes += traits.reserved_bytes
             self.ledger.cache_budget -= traits.reserved_bytes

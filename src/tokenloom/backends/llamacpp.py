@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
+import gguf
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
@@ -98,14 +99,17 @@ class LlamaCppBackend:
             raise SetupError(f"{name} is not a causal language model")
 
         head_size = checkpoint.config.get("head_dim") or 0
-        token_bytes = max(4 * llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model) * head_size, 1)
+        kv_types = [gguf.GGMLQuantizationType["F16" if each == "auto" else each.upper()] for each in capacity.kv_types]
+        pair_bytes = sum(size / count for count, size in (gguf.GGML_QUANT_SIZES[each] for each in kv_types))
+        heads = llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model)
+        token_bytes = max(int(pair_bytes * heads * head_size), 1)
         context, pages = _cache_size(model, capacity, token_bytes)
-        self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads))
+        self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads, kv_types))
         while not self._context and pages > 1:  # how much a GPU has free is known only by trying
             pages //= 2
-            self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads))
+            self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads, kv_types))
         if not self._context:
-            raise SetupError(f"libllama cannot set up {name}; try a lower --max-model-len or --max-num-seqs")
+            raise SetupError(f"libllama cannot set up {name}; {_advice(capacity)}")
         self._resources.callback(llama.llama_free, self._context)
         self._batch = llama.llama_batch_init(_BATCH, 0, 1)
         self._resources.callback(llama.llama_batch_free, self._batch)
@@ -115,7 +119,7 @@ class LlamaCppBackend:
         system = llama.llama_print_system_info().decode()
         self.traits = Traits(
             description=description,
-            numerics=f"{description} {llama.__version__} {system} {threads} {gpu_layers} {list(tensor_split)}",
+            numerics=f"{description} {llama.__version__} {system} {threads} {gpu_layers} {tensor_split} {kv_types}",
             vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)),
             context=context,
             cache=CacheLayout(context, PoolSize(pages)),
@@ -192,8 +196,14 @@ def _cache_size(model: Any, capacity: Capacity, token_bytes: int) -> tuple[int, 
     return min(context, tokens), max(min(tokens // context, llama.llama_max_parallel_sequences()), 1)
 
 
-def _context_settings(context: int, pages: int, threads: int) -> Any:
+def _advice(capacity: Capacity) -> str:
+    other_type = "" if set(capacity.kv_types) == {"auto"} else ", or the default --kv-cache-dtype"
+    return f"try a lower --max-model-len or --max-num-seqs{other_type}"
+
+
+def _context_settings(context: int, pages: int, threads: int, kv_types: list[gguf.GGMLQuantizationType]) -> Any:
     settings = llama.llama_context_default_params()
+    settings.type_k, settings.type_v = kv_types
     settings.n_ctx = -(-context // _BATCH) * _BATCH * pages
     settings.n_seq_max = pages
     settings.n_batch = settings.n_ubatch = _BATCH

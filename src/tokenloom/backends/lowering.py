@@ -7,18 +7,23 @@ import numpy as np
 
 from tokenloom import _kernels
 from tokenloom.backends.packing import Weights
-from tokenloom.backends.passes import drop_unwanted_rows
+from tokenloom.backends.passes import drop_unwanted_rows, fold_norms, join_products
 from tokenloom.models import graph as ops
 from tokenloom.models.checkpoint import Tensor
+
+KVFormats = tuple[_kernels.KVFormat, _kernels.KVFormat]  # of keys, and of values
 
 
 class Lowering:
     """Gives each named buffer a number in the program, adds the operations to it, and their layers to the cache."""
 
-    def __init__(self, program: _kernels.Program, cache: _kernels.Cache, weights: Weights) -> None:
+    def __init__(
+        self, program: _kernels.Program, cache: _kernels.Cache, weights: Weights, kv_formats: KVFormats
+    ) -> None:
         self._program = program
         self._cache = cache
         self._weights = weights
+        self._kv_formats = kv_formats
         self._buffers: dict[tuple[str, int], int] = {}  # by name and width
         self._widths: dict[str, int] = {}  # as last written
         self._rope_tables: dict[tuple[tuple[float, ...], float], int] = {}
@@ -26,7 +31,7 @@ class Lowering:
 
     def run(self, graph: ops.Graph) -> int:
         """Returns the buffer that holds the result."""
-        for operation in drop_unwanted_rows(graph).operations:
+        for operation in drop_unwanted_rows(join_products(fold_norms(graph))).operations:
             self._add(operation)
         return self._read(graph.result)
 
@@ -48,12 +53,14 @@ class Lowering:
         match op:
             case ops.Embedding():
                 program.embed(write(op.out, op.table.shape[1]), matrix(op.table))
+            case ops.GivenRows():
+                program.given_rows(write(op.out, op.width))
             case ops.RMSNorm():
                 self._add_norm(op)
             case ops.Linear():
-                source = read(op.source)
+                source, norm = read(op.source), self._folded(op.norm)
                 targets = [(write(out, tensor.shape[0]), matrix(tensor)) for out, tensor in op.targets.items()]
-                program.linear(targets, source, op.accumulate)
+                program.linear(targets, source, op.accumulate, norm)
             case ops.HeadLinear():
                 out = write(op.out, len(op.matrices) * op.matrices[0].shape[0])
                 program.head_linear(out, read(op.source), [matrix(tensor) for tensor in op.matrices])
@@ -98,14 +105,17 @@ class Lowering:
 
     def _add_norm(self, op: ops.RMSNorm) -> None:
         width = self._widths[op.source]
-        weight = np.ones(1, np.float32) if op.weight is None else op.weight.floats()
-        repeated = np.resize((weight + op.offset) * op.scale, width).tolist()
-        self._program.rms_norm(
-            self._write(op.out, width), self._read(op.source), repeated, op.group or width, op.epsilon
-        )
+        out = self._write(op.out, width)
+        self._program.rms_norm(out, self._read(op.source), _norm_weight(op, width), op.group or width, op.epsilon)
+
+    def _folded(self, norm: ops.RMSNorm | None) -> _kernels.FoldedNorm | None:
+        if norm is None:
+            return None
+        return _kernels.FoldedNorm(_norm_weight(norm, self._widths[norm.source]), norm.epsilon)
 
     def _add_kv_layer(self, cache: ops.KVCache) -> int:
-        layer = _kernels.KVLayer(cache.kv_heads, cache.head_size, cache.value_size, cache.latent_size > 0, cache.window)
+        sizes = (cache.kv_heads, cache.head_size, cache.value_size)
+        layer = _kernels.KVLayer(*sizes, cache.latent_size > 0, cache.window, *self._kv_formats, cache.first_position)
         self._kv_layers[cache] = self._cache.add_kv_layer(layer)
         return self._kv_layers[cache]
 
@@ -155,7 +165,9 @@ class Lowering:
         gate, up, down = map(self._projection, (experts.gate, experts.up, experts.down))
         layer = _kernels.MoE(router, gate, up, down, _activation(experts.activation))
         target = self._write(op.target, self._widths[op.source])
-        self._program.moe(target, self._read(op.source), self._read(op.scores), layer, op.accumulate)
+        self._program.moe(
+            target, self._read(op.source), self._read(op.scores), layer, op.accumulate, self._folded(op.norm)
+        )
 
     def _projection(self, projection: ops.ExpertProjection | None) -> _kernels.ExpertProjection:
         if projection is None:
@@ -165,6 +177,11 @@ class Lowering:
             padding = -projection.biases.shape[1] % _kernels.PANEL
             biases = np.pad(projection.biases.floats(), ((0, 0), (0, padding))).ravel().tolist()
         return _kernels.ExpertProjection([self._weights.matrix(tensor) for tensor in projection.matrices], biases)
+
+
+def _norm_weight(norm: ops.RMSNorm, width: int) -> list[float]:
+    weight = np.ones(1, np.float32) if norm.weight is None else norm.weight.floats()
+    return list(np.resize((weight + norm.offset) * norm.scale, width).tolist())
 
 
 def _floats(tensor: Tensor | None) -> list[float]:

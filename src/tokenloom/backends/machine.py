@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from tokenloom.backends.topology import usable_cores
+
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -15,12 +17,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def physical_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-        try:
-            lists = (Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed)
-            cores = len({path.read_text() for path in lists})
-        except OSError:
-            cores = min(cores, len(allowed))
+        cores = len(usable_cores()) or min(cores, len(os.sched_getaffinity(0)))
     for group in _own_cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2 and min(quota) > 0:
@@ -28,14 +25,14 @@ def physical_cores() -> int:
     return cores
 
 
-def free_memory() -> int:
-    """The bytes that this process could still take."""
-    free: int = psutil.virtual_memory().available
+def free_memory(mapped_bytes: int = 0) -> int:
+    """The bytes that this process could still take, if so many that it has mapped from files are to stay."""
+    free: int = psutil.virtual_memory().available - mapped_bytes
     for group in _own_cgroups("memory"):
         # Past memory.high a process is throttled to a crawl, so that is as good as a limit.
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit in _numbers(group / name):
-                free = min(free, limit - max(_anonymous_bytes(group), own_memory()))
+                free = min(free, limit - max(_anonymous_bytes(group) + mapped_bytes, own_memory()))
     return max(free, 0)
 
 

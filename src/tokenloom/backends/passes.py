@@ -1,4 +1,4 @@
-"""Rewrites of a graph that make it cheaper to run, and leave its results as they are."""
+"""Rewrites of a graph that make it cheaper to run, and leave its results as they are but for rounding."""
 
 from dataclasses import replace
 from typing import assert_never
@@ -20,6 +20,37 @@ def drop_unwanted_rows(graph: ops.Graph) -> ops.Graph:
     return replace(graph, operations=[*operations[:cut], ops.KeepWanted(tuple(sorted(live))), *operations[cut:]])
 
 
+def fold_norms(graph: ops.Graph) -> ops.Graph:
+    """A product that reads a norm's result reads the norm's source instead, and applies the norm itself.
+
+    The norm then needs no pass of its own. It stays only where something else reads it, such as a LoRA adapter.
+    """
+    operations: list[ops.Operation] = []
+    norms: dict[str, ops.RMSNorm] = {}  # by the buffer that holds each, while its source is unchanged too
+    for op in graph.operations:
+        if isinstance(op, ops.Linear | ops.MoE) and (norm := norms.get(op.source)) and _is_whole(norm, _inputs_of(op)):
+            operations.append(replace(op, source=norm.source, norm=norm))
+        else:
+            operations.append(op)
+        _, written = _buffers_of(op)
+        norms = {out: norm for out, norm in norms.items() if not written & {out, norm.source}}
+        if isinstance(op, ops.RMSNorm) and op.out != op.source:
+            norms[op.out] = op
+    return _without_unread_norms(replace(graph, operations=operations))
+
+
+def join_products(graph: ops.Graph) -> ops.Graph:
+    """Neighbouring products of one source become one, which quantizes it once and has one barrier."""
+    operations: list[ops.Operation] = []
+    for op in graph.operations:
+        last = operations[-1] if operations else None
+        if isinstance(op, ops.Linear) and isinstance(last, ops.Linear) and _can_join(last, op):
+            operations[-1] = replace(last, targets=last.targets | op.targets)
+        else:
+            operations.append(op)
+    return replace(graph, operations=operations)
+
+
 def drop_needless_windows(graph: ops.Graph, context: int) -> ops.Graph:
     """A window as long as the context never slides, as in Phi-4-mini. Full pages can be reused at any position."""
     operations = [
@@ -31,10 +62,35 @@ def drop_needless_windows(graph: ops.Graph, context: int) -> ops.Graph:
     return replace(graph, operations=operations)
 
 
+def _inputs_of(op: ops.Linear | ops.MoE) -> int:
+    matrices = op.targets.values() if isinstance(op, ops.Linear) else op.experts.up.matrices
+    return next(iter(matrices)).shape[1]
+
+
+def _is_whole(norm: ops.RMSNorm, width: int) -> bool:
+    return norm.group in (0, width)
+
+
+def _can_join(first: ops.Linear, second: ops.Linear) -> bool:
+    is_alike = replace(first, targets={}) == replace(second, targets={})
+    return is_alike and not first.targets.keys() & {second.source, *second.targets}
+
+
+def _without_unread_norms(graph: ops.Graph) -> ops.Graph:
+    kept = []
+    live = {graph.result}
+    for op in reversed(graph.operations):
+        if not isinstance(op, ops.RMSNorm) or op.out in live:
+            read, replaced = _buffers_of(op)
+            live = (live - replaced) | read
+            kept.append(op)
+    return replace(graph, operations=kept[::-1])
+
+
 def _buffers_of(op: ops.Operation) -> tuple[set[str], set[str]]:
     """The buffers that an operation reads, and those that it writes."""
     match op:
-        case ops.Embedding():
+        case ops.Embedding() | ops.GivenRows():
             return set(), {op.out}
         case ops.RMSNorm() | ops.HeadLinear() | ops.CausalConv():
             return {op.source}, {op.out}

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tokenloom.cache_layout import CacheLayout, PageKind
 from tokenloom.errors import EngineError, SetupError
 
+LOGIT_ROWS_AT_ONCE = 48  # so that they are still in the processor's cache when they are read
+
 
 class StateSpan(NamedTuple):
     """What a span does to its sequence's recurrent state.
@@ -39,13 +41,15 @@ class Span(NamedTuple):
 
 
 class DeviceSampling(NamedTuple):
-    """Temperature, top_k, top_p and min_p in that order, then a draw at this fraction of the mass."""
+    """The biases, then temperature, top_k, top_p and min_p in that order, then the draw of kernels/sampling.h."""
 
     temperature: float
     top_k: int
     top_p: float
     min_p: float
-    fraction: float
+    noise_key: int
+    biased: NDArray[np.int64]  # a token may come twice
+    biases: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Capacity:
     cache_tokens: int | None = None
     cache_bytes: int | None = None  # of the machine's own memory
     num_models: int = 1  # that draw on those bytes, this one included
+    kv_types: tuple[str, str] = ("auto", "auto")  # of keys and of values, by llama.cpp's names
 
     def pages(self, context: int, page_tokens: int) -> int:
         """The pages that are wanted, whether or not they fit."""
@@ -86,9 +91,12 @@ class Traits:
     cache: CacheLayout
     invariant: bool  # a row's logits are the same bits, whatever else is in the step or the cache
     reserved_bytes: int = 0  # the machine's memory that the cache has taken at the start
+    mapped_bytes: int = 0  # of its weights, those that lie in the system's cache of a file
     min_step_rows: int = 16  # a step's fixed cost would eat up most of a shorter one
     supports_rollback: bool = True  # if a sequence cannot be cut back at all, nothing is reused or drafted
-    samples_on_device: bool = False  # its outputs can `sample`, which spares copying their logits
+    samples_on_device: bool = False  # its outputs can `sample` all rows at once, with no logits passing through Python
+    stores_pages: bool = False  # it is a `PagedBackend`
+    has_mtp: bool = False  # it is an `MtpBackend`
 
     def check(self, span: Span) -> None:
         """Raises unless the backend can take this span, so that a bad one fails its own request and no other."""
@@ -111,7 +119,17 @@ class StepOutput(ABC):
         """
 
     def sample(self, start: int, settings: Sequence[DeviceSampling]) -> list[int]:
-        """A token for each row from `start` on. It is called only if the traits have `samples_on_device`."""
+        """A token for each row from `start` on, or -1 if its logits are not finite.
+
+        It is called only if the traits have `samples_on_device`, and never for a row that `logits` has given.
+        """
+        raise NotImplementedError
+
+    def hidden_states(self) -> NDArray[np.float32]:
+        """What the head reads: for every row of a `forward`, or for the wanted rows of a `forward_mtp`.
+
+        They stay valid for good. It is called only if the traits have `has_mtp`.
+        """
         raise NotImplementedError
 
 
@@ -139,3 +157,20 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees the weights and the cache at once. Nothing is called after it."""
+
+
+class MtpBackend(Protocol):
+    """A backend whose model has a head for multi-token prediction. That has its keys and values in the full pages."""
+
+    def forward_mtp(self, spans: Sequence[Span], previous: NDArray[np.float32]) -> StepOutput:
+        """As `forward`, through that head. `previous` has, for each row, the hidden state of the position before."""
+
+
+class PagedBackend(Protocol):
+    """A backend whose pages can be kept on disk. Of a state page, that is only the state at its base."""
+
+    def read_page(self, page: int, kind: PageKind) -> memoryview:
+        """A copy of its bytes."""
+
+    def write_page(self, page: int, kind: PageKind, data: memoryview) -> int:
+        """Fills it from the start of `data`, which `read_page` once gave. Returns how many bytes it has taken."""

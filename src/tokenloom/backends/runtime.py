@@ -3,10 +3,23 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tokenloom._kernels import ThreadPool
+from tokenloom.backends import machine, topology
 from tokenloom.backends.ledger import MemoryLedger
+
+
+class Cores:
+    """The threads that one model runs on. By default there is one for each physical core."""
+
+    def __init__(self, threads: int | None = None, pin: bool = True) -> None:
+        self.threads = threads or machine.physical_cores()
+        self.placement = topology.placement(self.threads) if pin else []
+
+    def turn(self) -> AbstractContextManager[None]:
+        """The process's pool, in this shape, for one call into the kernels."""
+        return current_runtime().turn(self)
 
 
 class Runtime:
@@ -16,16 +29,19 @@ class Runtime:
         self.memory = MemoryLedger()
         self.pool = ThreadPool(1)
         self._turn = threading.Lock()
+        self._cores: Cores | None = None  # whose shape the pool has
 
     @contextmanager
-    def turn(self, pool_threads: int | None = None) -> Iterator[None]:
+    def turn(self, cores: Cores | None = None) -> Iterator[None]:
         """The cores, for one call into a backend. A library that has threads of its own leaves the pool as it is.
 
         Nothing of a request's or an operator's runs inside, so a hung processor never holds up another model.
         """
         with self._turn:
-            if pool_threads is not None:
-                self.pool.resize(pool_threads)
+            if cores is not None and cores is not self._cores:
+                self._cores = None  # in case threads cannot be made
+                self.pool.resize(cores.threads, cores.placement)
+                self._cores = cores
             yield
 
 

@@ -14,6 +14,7 @@ from tokenloom.backends import machine
 from tokenloom.backends.protocol import Capacity, DeviceSampling, Span, StepOutput, Traits
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
+from tokenloom.backends.torch_sampling import sample
 from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
@@ -147,23 +148,7 @@ class _DeviceLogits(StepOutput):
 
     @torch.inference_mode()
     def sample(self, start: int, settings: Sequence[DeviceSampling]) -> list[int]:
-        device = self._logits.device
-        columns = torch.tensor(settings, dtype=torch.float32, device=device).T[..., None]
-        temperature, top_k, top_p, min_p, fraction = columns
-        logits, tokens = self._logits[start : start + len(settings)].float().sort(dim=-1, descending=True, stable=True)
-        ranks = torch.arange(logits.shape[1], device=device)
-        weights = ((logits - logits[:, :1]) / temperature.clamp(min=1e-5)).exp()  # the best has 1
-
-        top_k = torch.where(temperature < 1e-5, 1, top_k)
-        weights = torch.where((ranks < top_k) | (top_k == 0), weights, 0)
-        sums = weights.cumsum(-1)
-        in_top_p = sums - weights < top_p * sums[:, -1:]
-        weights = torch.where((in_top_p & (weights >= min_p)) | (ranks == 0), weights, 0)
-
-        sums = weights.cumsum(-1)
-        places = (sums <= fraction * sums[:, -1:]).sum(-1, keepdim=True)
-        last_possible = (weights > 0).sum(-1, keepdim=True) - 1
-        return list(tokens.gather(1, places.minimum(last_possible).clamp(min=0))[:, 0].tolist())
+        return sample(self._logits[start : start + len(settings)], settings)
 
 
 def _load(checkpoint: Checkpoint, device: torch.device) -> Any:

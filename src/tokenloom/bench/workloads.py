@@ -104,6 +104,9 @@ WORKLOADS = {
     "prefill": Workload(
         "a new 1,000-token prompt", "prompt tokens/s", lambda rng: Round([Ask(_passage(rng, 650), {"max_tokens": 1})])
     ),
+    "long": Workload(
+        "a new 6,000-token prompt", "prompt tokens/s", lambda rng: Round([Ask(_passage(rng, 4000), {"max_tokens": 1})])
+    ),
     "deep": Workload("one stream behind 1,300 cached tokens", "tokens/s", _deep),
     "logprobs": Workload(
         "four streams with 20 alternatives",

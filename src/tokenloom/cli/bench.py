@@ -22,7 +22,7 @@ def run(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("tokenloom bench", description="Races OpenAI-compatible servers.")
     parser.add_argument("urls", nargs="+", metavar="[NAME=]URL", help="The ratio is the first to the best other.")
     parser.add_argument(
-        "--workload", "-w", action="append", choices=WORKLOADS, help=f"Repeatable; default: all. {listing}."
+        "--workload", "-w", action="append", choices=WORKLOADS, help=f"Repeatable; default: all but long. {listing}."
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="Default: new text on every run.")
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> int:
     for server in servers:
         server.chat("Be brief.", "Hello.", {"max_tokens": 4})
     results = []
-    for name in given.workload or WORKLOADS:
+    for name in given.workload or [name for name in WORKLOADS if name != "long"]:  # which needs a context of 8,192
         print(f"{name}...", file=sys.stderr)
         results.append(race(servers, name, given.rounds, given.seed))
     if given.json:

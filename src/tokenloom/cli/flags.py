@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _Values = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
-_NOT_INHERITED = ("model", "served_model_name", "lora")
+_NOT_INHERITED = ("model", "served_model_name", "lora", "draft_model")
 
 # Flags of llama-server and vLLM for things that are always on here, or have no counterpart.
 _IDLE_SWITCHES = [
@@ -47,15 +47,24 @@ _IDLE_WITH_VALUE = [
     "--ubatch-size",
     "-tb",
     "--threads-batch",
-    "-ctk",
-    "--cache-type-k",
-    "-ctv",
-    "--cache-type-v",
     "-sm",
     "--split-mode",
     "-mg",
     "--main-gpu",
+    "--spec-type",
+    "--draft-min",
+    "--spec-draft-n-min",
+    "--draft-p-min",
+    "--spec-draft-p-min",
+    "-ngld",
+    "--gpu-layers-draft",
 ]
+# Theirs for things that work otherwise here.
+_OUR_FLAGS = {
+    "--speculative-config": "--draft-model and --max-draft-tokens",
+    "--slot-save-path": "--prefix-cache-dir",
+    "--no-enable-prefix-caching": "--prefix-cache-tokens 0",
+}
 # llama-server's flags for the defaults of requests.
 _DEFAULT_FLAGS = {
     "temperature": ("--temp", "--temperature"),
@@ -94,6 +103,8 @@ class SettingSources:
             cause = (
                 f"{flags[0]} is not a flag" if flags else "there is an argument too many; repeat a flag for each value"
             )
+            if flags and flags[0] in _OUR_FLAGS:
+                cause += f"; use {_OUR_FLAGS[flags[0]]}"
             raise SetupError(f"{cause} (see tokenloom {command} --help)")
         self.idle_flags: list[str] = given.pop("idle")
         if positional := given.pop("positional"):
@@ -133,7 +144,7 @@ class SettingSources:
             if name not in values:
                 raise SetupError("name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct") from None
             shown = "" if Secret() in self._fields[name].metadata else f", not {values[name]!r}"
-            raise SetupError(f"{given[name][1]}: {first['msg']}{shown}") from None
+            raise SetupError(f"{given[name][1]}: {first['msg'].removeprefix('Value error, ')}{shown}") from None
 
     def _parser(self, command: str) -> argparse.ArgumentParser:
         epilog = "Each flag is also a TOKENLOOM_* variable, and a key in the --config file."

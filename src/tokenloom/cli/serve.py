@@ -29,6 +29,7 @@ from tokenloom.serving.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 0.8  # for open requests to get their error
+_SAVING_SECONDS = 3.0  # for cached prompts that are still on their way to the disk
 _POLL_SECONDS = 0.1  # a signal that reaches another thread does not wake this one
 
 
@@ -101,6 +102,7 @@ def _serve(server: uvicorn.Server, listener: socket.socket, registry: ModelRegis
             wait_for_signal(drain_seconds)
         registry.close()
         thread.join(_LAST_WORDS_SECONDS)
+        registry.finish_saving(_SAVING_SECONDS)
         _exit(1 if first is None else 0)
 
 
@@ -115,7 +117,7 @@ def _handling(numbers: Sequence[signal.Signals], handler: Callable[[int], object
 
 
 def _exit(status: int) -> NoReturn:
-    """Without waiting for other threads, which may be inside a step or a download. There is nothing to save."""
+    """Without waiting for other threads, which may be inside a step or a download."""
     flush_log()
     os._exit(status)
 

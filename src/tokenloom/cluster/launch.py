@@ -43,9 +43,8 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
     try:
         ray.init(**({"address": settings.ray_address} if settings.ray_address else local), logging_level="warning")
         serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
-        serve.run(
-            _application(serve, [m.model_copy(update={"threads": threads}) for m in models], settings), name="tokenloom"
-        )
+        shared = {"threads": threads, "pin_threads": False}  # replicas on one machine would pick the same cores
+        serve.run(_application(serve, [m.model_copy(update=shared) for m in models], settings), name="tokenloom")
     except Exception as error:  # Ray has no narrower one, and wraps a replica's own in a traceback
         ray.shutdown()
         raise SetupError(f"the replicas could not start: {str(error).strip().rpartition(chr(10))[2][:400]}") from None

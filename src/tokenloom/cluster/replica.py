@@ -22,7 +22,10 @@ class Replica:
     def __init__(
         self, index: int, models: list[EngineSettings], settings: ServerSettings, memory_limit: int | None
     ) -> None:
-        current_runtime().memory.process_limit = memory_limit
+        ledger = current_runtime().memory
+        if memory_limit is not None:
+            ledger.process_limit = memory_limit
+            ledger.num_processes = settings.replicas or 1
         set_up_logging(settings.log_level, settings.log_json)
         self._registry = ModelRegistry(models, settings.max_loaded_models)
         self._registry.preload(lambda share: None)

@@ -1,13 +1,12 @@
 """Rows of logits and bitmasks over the vocabulary."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._kernels import LogitKernels
+from tokenloom._kernels import LogitKernels, logarithm
 
 Logits = NDArray[np.float32]
 Mask = NDArray[np.uint32]  # bit i of word w, from the lowest, is set if token 32w + i is allowed
@@ -18,7 +17,7 @@ Ids = NDArray[np.int64]
 class Candidates:
     """The tokens still in the running, and their logits. While that is the whole vocabulary, there are no `ids`.
 
-    A *place* is an index into `logits`. Instruction sets round sums differently, so the kernels are the model's own.
+    A *place* is an index into `logits`.
     """
 
     kernels: LogitKernels
@@ -46,13 +45,19 @@ class Candidates:
     def log_sum_exp(self) -> float:
         """What to take from a logit to get its logprob."""
         highest = self.highest()
-        return highest + math.log(self.kernels.exp_sum(self.logits, highest))
+        return highest + logarithm(self.kernels.exp_sum(self.logits, highest))
 
     def softmax(self) -> Logits:
         weights = np.empty_like(self.logits)
         total = self.exp_sum(weights)
         weights *= 1 / total
         return weights
+
+    def draw(self, key: int) -> int:
+        """The place that wins with this key's noise. A token's noise is the same among any candidates."""
+        weights = np.empty_like(self.logits)
+        self.exp_sum(weights)
+        return self.kernels.draw(weights, self.ids, key)
 
     def surprise(self, places: Ids) -> Logits:
         """Minus the logprobs at these places."""

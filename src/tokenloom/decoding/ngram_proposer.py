@@ -27,10 +27,21 @@ class NgramProposer:
         self._from_prediction = False
         self.predicted = self.predicted_rightly = 0  # drafts that came from the prediction
 
-    def submit(self, draft_tokens: list[int]) -> None:
-        """Notes the drafts that a step is going to check."""
+    def expected_hits(self, count: int) -> float:
+        """How many of its next so many drafts are likely to be accepted."""
+        match = self._match
+        chance = 1.0
+        total = 0.0
+        for _ in range(count):
+            chance *= self._odds[match]
+            total += chance
+            match = _grown(match)
+        return total
+
+    def submit(self, draft_tokens: list[int], is_own: bool) -> None:
+        """Notes the drafts that a step is going to check, which may be a model's instead of its own."""
         self._unchecked = draft_tokens[::-1]
-        self._from_prediction = 0 <= self._next < self._prediction_length
+        self._from_prediction = is_own and 0 <= self._next < self._prediction_length
         if self._from_prediction:
             self.predicted += len(draft_tokens)
 

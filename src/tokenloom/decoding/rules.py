@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenloom import cancellation
-from tokenloom.decoding.logits import Ids, mask_of
+from tokenloom.decoding.logits import Ids, Logits, mask_of
 from tokenloom.errors import RequestError
 from tokenloom.options import Options
 from tokenloom.text.string_matcher import StringMatcher
@@ -56,6 +56,17 @@ class TokenRules:
             self.breaks[[*vocabulary.containing(options.dry_sequence_breakers), *vocabulary.control]] = True
         self.stop_strings = StringMatcher(options.stop)
         self.banned_strings = StringMatcher(text.encode() for text in banned_strings)
+        # For samplers that know only biases: a ban is one of minus infinity.
+        self.as_biases = self._biases_with_bans(self.banned)
+        self.as_early_biases = self._biases_with_bans(np.concatenate([self.banned, self.too_early]))
+
+    @property
+    def may_ban_everything(self) -> bool:
+        return len(self.banned) + len(self.too_early) >= self.vocab_size
+
+    def _biases_with_bans(self, banned: Ids) -> tuple[Ids, Logits]:
+        bans = np.full(len(banned), -np.inf, np.float32)
+        return np.concatenate([self.biased, banned]), np.concatenate([self.biases, bans])
 
 
 def _tokens_for(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -14,14 +14,18 @@ from tokenloom.decoding.rules import TokenRules
 from tokenloom.errors import EngineError
 from tokenloom.options import Options
 
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = _kernels.GREEDY_BELOW
+NOT_FINITE = "no token can be drawn: the model's logits are not finite"
 _TOKEN_DRAW = 0
 _XTC_DRAW = 1
+_BITS_IN_A_NAT = 1.4426950408889634
+_NO_BIASES = (np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
 class Sampler:
     """Each random number is a function of the seed, the choice and the position, so no draw depends on another.
 
+    It draws by Gumbel-max, with noise for each token: kernels/sampling.h says why.
     A *position* here counts from the start of the answer.
     """
 
@@ -58,17 +62,30 @@ class Sampler:
             self._apply_temperature(candidates)
         if options.mirostat:
             return candidates, self._mirostat(candidates, position)
-        weights = np.empty_like(candidates.logits)
-        candidates.exp_sum(weights)
-        return candidates, _kernels.draw(weights, self.fraction(position))
+        return candidates, candidates.draw(self.noise_key(position))
 
-    def fraction(self, position: int) -> float:
-        """How far through the probability mass the draw at this position lands."""
-        return self._random(position, _TOKEN_DRAW)
+    def guess(self, logits: Logits, tokens: Ids, mask: Mask | None) -> tuple[int, float]:
+        """What `draw` is likely to take, from a draft model's logits; and by how much that token leads the next.
 
-    def _random(self, position: int, draw: int) -> float:
-        digest = hashlib.blake2b(f"{self._key} {position} {draw}".encode(), digest_size=8).digest()
-        return (int.from_bytes(digest) >> 11) / 2**53
+        It changes no state, and leaves out the rarer truncations. `logits` is overwritten.
+        """
+        position = len(tokens) - self._prompt_length
+        self._apply_penalties(logits, tokens)
+        self._restrict(logits, position, mask, ())
+        return self._kernels.sample(logits, (*self.basic_settings(position), *_NO_BIASES))
+
+    def basic_settings(self, position: int) -> tuple[float, int, float, float, int]:
+        """The temperature, top_k, top_p, min_p and the noise's key."""
+        options = self._options
+        top_k = min(options.top_k, self._rules.vocab_size)
+        return options.temperature, top_k, options.top_p, options.min_p, self.noise_key(position)
+
+    def noise_key(self, position: int) -> int:
+        """64 bits, from which each token's noise at this position follows."""
+        return self._random_bits(position, _TOKEN_DRAW)
+
+    def _random_bits(self, position: int, draw: int) -> int:
+        return int.from_bytes(hashlib.blake2b(f"{self._key} {position} {draw}".encode(), digest_size=8).digest())
 
     def _apply_penalties(self, logits: Logits, tokens: Ids) -> None:
         if len(self._rules.biased):
@@ -86,7 +103,7 @@ class Sampler:
         if mask is not None:
             self._kernels.apply_mask(logits, mask)
         if not math.isfinite(self._kernels.highest(logits)):
-            raise EngineError("no token can be drawn: the model's logits are not finite")
+            raise EngineError(NOT_FINITE)
         bans = [rules.banned]
         if position < self._options.min_tokens:
             bans.append(rules.too_early)
@@ -128,7 +145,7 @@ class Sampler:
             yield truncation.min_p(candidates, options.min_p)
         if options.top_a:
             yield truncation.top_a(candidates, options.top_a)
-        if options.xtc_probability and self._random(position, _XTC_DRAW) < options.xtc_probability:
+        if options.xtc_probability and self._random_bits(position, _XTC_DRAW) < options.xtc_probability * 2**64:
             yield truncation.exclude_top_choices(candidates, options.xtc_threshold)
 
     def _mirostat(self, candidates: Candidates, position: int) -> int:
@@ -141,9 +158,9 @@ class Sampler:
             candidates.keep(truncation.mirostat_1(candidates, cap, self._rules.vocab_size))
         else:
             candidates.keep(truncation.mirostat_2(candidates, cap))
-        probabilities = candidates.softmax()
-        place = _kernels.draw(probabilities, self.fraction(position))
-        caps.append((position, cap - options.mirostat_eta * (-math.log2(probabilities[place]) - options.mirostat_tau)))
+        place = candidates.draw(self.noise_key(position))
+        surprise = (candidates.log_sum_exp() - float(candidates.logits[place])) * _BITS_IN_A_NAT
+        caps.append((position, cap - options.mirostat_eta * (surprise - options.mirostat_tau)))
         return place
 
 
@@ -153,4 +170,4 @@ def _normalized_entropy(candidates: Candidates) -> float:
     if len(possible) < 2:
         return 0.0
     entropy = float((candidates.softmax()[possible] * candidates.surprise(possible)).sum(dtype=np.float64))
-    return max(entropy, 0.0) / math.log(len(possible))
+    return max(entropy, 0.0) / _kernels.logarithm(len(possible))

@@ -8,7 +8,6 @@ from tokenloom import _kernels
 from tokenloom.decoding.logits import Candidates, Ids
 
 _MIROSTAT_SAMPLE = 100
-_FEW = 128
 
 
 def top_n_sigma(candidates: Candidates, n: float) -> Ids:
@@ -16,22 +15,16 @@ def top_n_sigma(candidates: Candidates, n: float) -> Ids:
 
 
 def min_p(candidates: Candidates, p: float) -> Ids:
-    return _within(candidates, -math.log(p))
+    return _within(candidates, -_kernels.logarithm(p))
 
 
 def top_a(candidates: Candidates, a: float) -> Ids:
     highest_probability = 1 / candidates.exp_sum()
-    return _within(candidates, max(math.log(1 / a) - math.log(highest_probability), 0))
+    return _within(candidates, max(-_kernels.logarithm(a) - _kernels.logarithm(highest_probability), 0))
 
 
 def top_p(candidates: Candidates, p: float) -> Ids:
-    if len(candidates.logits) <= _FEW:
-        weights = np.empty_like(candidates.logits)
-        return _kernels.top_mass(candidates.logits, weights, p * candidates.exp_sum(weights))
-    probabilities = candidates.softmax()
-    # Tokens this unlikely cannot add up to the share that is left out, and most of a vocabulary is.
-    likely = np.flatnonzero(probabilities >= (1 - p) / len(candidates.logits) * 0.99)
-    return likely[_kernels.top_mass(candidates.logits[likely], probabilities[likely], p)]
+    return candidates.kernels.top_p(candidates.logits, p)
 
 
 def typical(candidates: Candidates, p: float) -> Ids:
@@ -74,7 +67,7 @@ def mirostat_1(candidates: Candidates, most_surprise: float, vocab_size: int) ->
 
 
 def mirostat_2(candidates: Candidates, most_surprise: float) -> Ids:
-    least_surprise = math.log(candidates.exp_sum())
+    least_surprise = _kernels.logarithm(candidates.exp_sum())
     return _within(candidates, max(most_surprise * math.log(2) - least_surprise, 0))
 
 

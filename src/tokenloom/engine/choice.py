@@ -94,9 +94,10 @@ class Choice:
             params.options.priority,
             drafts,
             dict(self._prompt.checkpoints),
+            self.prompt_length + self._prompt.max_tokens,
         )
 
-    def begin_step(self, num_cached: int, drafts: list[int], stats: Stats) -> None:
+    def begin_step(self, num_cached: int, drafts: list[int], are_from_model: bool, stats: Stats) -> None:
         if self._queue_seconds is None:
             self._queue_seconds = time.monotonic() - self._arrived
             self._num_cached = min(num_cached, self.prompt_length)
@@ -104,7 +105,7 @@ class Choice:
                 stats.prompt_tokens += self.prompt_length
                 stats.cached_tokens += self._num_cached
         stats.draft_tokens += len(drafts)
-        self.generator.note_drafts(drafts)
+        self.generator.note_drafts(drafts, are_from_model)
 
     def has_token(self, position: int, token_id: int) -> bool:
         """Whether the answer has this token at this position of the sequence."""

@@ -10,8 +10,10 @@ from tokenloom.backends.protocol import Backend
 from tokenloom.engine.cache_memory import CacheMemory
 from tokenloom.engine.choice import Choice, Phase
 from tokenloom.engine.cost_model import StepCostModel
+from tokenloom.engine.disk_cache import DiskCache
+from tokenloom.engine.drafting.drafter import Drafter
 from tokenloom.engine.request import NEXT_STATUSES, Request, RequestStatus
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.scheduler import Scheduler, StepPlan
 from tokenloom.engine.sequence import ScheduledSequence
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.step import ChoiceStep, Step
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 class Engine:
     """Runs one model. Any thread may use the public names; all the rest belongs to the engine's own thread.
 
-    That thread owns the backend, the scheduler and the memory account, and closes them when it ends. An error in a
+    That thread owns the backend, the drafter and the memory account, and closes them when it ends. An error in a
     choice fails that choice's request. Any other fails the engine: `failure` is set, and every request gets an error.
     """
 
@@ -37,6 +39,8 @@ class Engine:
         account: MemoryAccount,
         max_waiting: int = 4096,
         watchdog_seconds: float = 10.0,
+        drafter: Drafter | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self.stats = Stats()
         self.failure: str | None = None
@@ -44,6 +48,8 @@ class Engine:
         self._backend = backend
         self._scheduler = scheduler
         self._cost_model = cost_model
+        self._drafter = drafter
+        self._disk = disk
         self._account = account
         self._memory = CacheMemory(backend, scheduler, account)
         self._watchdog = Watchdog(watchdog_seconds)
@@ -70,6 +76,11 @@ class Engine:
     def is_stalled(self) -> bool:
         """Whether its thread has been at one thing, such as a logits processor, for far too long."""
         return self._watchdog.is_overdue
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether pages of the prefix cache have yet to reach the disk."""
+        return self._disk is not None and not (self.has_stopped or self._disk.writer.is_idle)
 
     @property
     def has_stopped(self) -> bool:
@@ -130,7 +141,10 @@ class Engine:
                     break
                 self._watchdog.expect_python()
                 self._sync_requests()
-                if not self._step():
+                has_run = self._step()
+                if self._drafter:
+                    self._drafter.settle(set(self._scheduler.running))
+                if not has_run:
                     self._watchdog.expect_nothing()
                     self._woken.wait(self._memory.seconds_to_sleep)
         except BaseException as error:
@@ -141,8 +155,12 @@ class Engine:
         self._refuse_all()
         for held in (self._requests, self._changed, self._choices, self._owners):
             held.clear()
+        if self._drafter:
+            self._drafter.close()
         self._backend.close()
         self._account.close()
+        if self._disk:
+            self._disk.close()
 
     def _set_status(self, request: Request, status: RequestStatus, error: Exception | None = None) -> None:
         """The one place where a request's status changes, and with it what the request holds."""
@@ -209,27 +227,41 @@ class Engine:
     def _step(self) -> bool:
         """Returns whether there was anything to run."""
         started = time.perf_counter()
-        plan = self._memory.schedule(self._cost_model.token_budget)
+        costs = self._cost_model
+        is_answering = any(each.num_computed >= len(each.tokens.prompt) for each in self._scheduler.running)
+        plan = self._memory.schedule(costs.token_budget if is_answering else costs.prompt_budget, self._fill_pages)
         self._update_gauges()
         if not plan.num_scheduled_tokens:
             for request in {self._owners[sequence] for sequence in self._memory.hopeless()}:
                 self._fail(request, OverloadedError("the loaded models leave too little memory for this request"))
                 self._woken.set()  # those behind it may fit
-            return False
-        step = Step(self._backend, self._watchdog, self.stats)
+            return bool(self._scheduler.running)  # they are being restored
+        tables = [sequence.table for sequence in plan.num_scheduled_tokens]
+        step = Step(self._backend, self._drafter, self._watchdog, self.stats)
         step.run(plan, self._choices)
         self._watchdog.expect_python()
-        self._cost_model.record(sum(plan.num_scheduled_tokens.values()), step.backend_seconds)
+        costs.record(sum(len(part.span.tokens) for part in step.parts), step.backend_seconds)
 
         parts: dict[Request, list[ChoiceStep]] = {}
         for part in step.parts:
             parts.setdefault(self._owners[part.sequence], []).append(part)
-        min_accept_prob = self._cost_model.min_accept_prob(len(step.parts))
+        min_accept_prob = costs.min_accept_prob(len(step.parts))
         for request, own in parts.items():
             self._conclude(request, own, min_accept_prob)
-        self.stats.backend_seconds += step.backend_seconds
+        if self._disk:
+            self._disk.save(tables)
+        self.stats.backend_seconds += step.backend_seconds + (self._drafter.seconds if self._drafter else 0.0)
         self.stats.step_seconds += time.perf_counter() - started
         return True
+
+    def _fill_pages(self, plan: StepPlan) -> None:
+        """Gives the sequences that have just been admitted what the prefix cache has for them."""
+        self._watchdog.expect_backend()
+        for kind, source, target in plan.copies:
+            self._backend.copy_page(source, target, kind)
+        if self._disk:
+            self._disk.restore()
+        self._watchdog.expect_python()
 
     def _conclude(self, request: Request, parts: list[ChoiceStep], min_accept_prob: float) -> None:
         if errors := [part.error for part in parts if part.error is not None]:

@@ -29,18 +29,19 @@ class GenerationParams:
     owner: Hashable
     lora_id: int
     speculation: bool
+    shares_prefixes: bool  # with other owners
 
     @property
     def scope(self) -> Hashable:
         """Prefixes are shared only between requests for which this is equal."""
-        return self.owner, self.lora_id, self.options.cache_salt
+        return None if self.shares_prefixes else self.owner, self.lora_id, self.options.cache_salt
 
     @cached_property
     def needs_logits(self) -> bool:
         """If not, a backend may draw the tokens on its device."""
         constraints = self.constraints[0]
         is_guided = constraints.grammar is not None or constraints.thinking_budget is not None
-        return is_guided or bool(self.layout.banned) or self.options.needs_logits()
+        return is_guided or bool(self.layout.banned) or self.rules.may_ban_everything or self.options.needs_logits()
 
 
 @dataclass(frozen=True)

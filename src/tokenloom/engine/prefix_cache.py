@@ -27,6 +27,14 @@ class PendingCheckpoint(NamedTuple):
     state: int | None
 
 
+class PassedCheckpoint(NamedTuple):
+    """The pages of one that a step has taken. Even if it was not kept, they are intact until the next plan."""
+
+    position: int
+    state: int | None
+    window: list[int]  # the pages that the window has at that position
+
+
 @dataclass(eq=False, slots=True)
 class PageTable:
     """All that one running sequence holds. Only the PrefixCache writes it."""
@@ -41,6 +49,8 @@ class PageTable:
     next_base: int | None = None  # what that becomes after the step in progress; None between steps
     last_checkpoint: int = 0  # the position of the latest one on its way that is going to last
     pending: list[PendingCheckpoint] = field(default_factory=list)
+    passed: list[PassedCheckpoint] = field(default_factory=list)  # in the latest step
+    num_valid: int = 0  # positions that held the sequence's tokens at the end of that step
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,13 @@ class PrefixCache:
         self.grow(table, len(tokens), window_end)
         return Allocation(table, num_cached, num_matched, [copy for copy in copies if copy.source != copy.target])
 
+    def num_reusable(self, scope: Hashable, tokens: TokenList, reusable: int) -> int:
+        """The positions that `allocate` would find cached. It changes nothing."""
+        matched, num_matched = self.store.tree.match(scope, tokens, reusable)
+        if not self.layout.needs_checkpoints:
+            return num_matched
+        return max((reach for reach, _ in self._checkpoints_along(scope, matched, tokens, num_matched)), default=0)
+
     def grow(self, table: PageTable, length: int, window_end: int) -> bool:
         """Adds full pages for so many tokens, and window pages up to `window_end`. False if there is room for less."""
         while len(table.pages) * self.layout.page_tokens < length:
@@ -116,6 +133,7 @@ class PrefixCache:
     def begin_step(self, table: PageTable, next_base: int, wanted: Mapping[int, CheckpointReason]) -> None:
         """`wanted` has checkpoints from `table.base` to `next_base`. They are taken as far as there is room."""
         table.next_base = next_base
+        table.passed = []
         for position, reason in sorted(wanted.items()):
             if position < table.last_checkpoint + _WORTH_A_CHECKPOINT:
                 continue
@@ -127,6 +145,7 @@ class PrefixCache:
 
     def commit(self, table: PageTable, start: int, stop: int) -> None:
         """Ends a step, after which the positions before `stop` hold the sequence's tokens. `start` is the step's."""
+        table.num_valid = stop
         if self.reuses and stop > start:
             self._record_pages(table, start, stop)
         if table.next_base is None:
@@ -142,6 +161,22 @@ class PrefixCache:
         while table.window and table.window_start < self.layout.first_window_page(table.base):
             self.store.leave_window(table.window.pop(0))
             table.window_start += 1
+
+    def skip(self, table: PageTable, start: int, position: int) -> bool:
+        """As a step from `start` to `position`, whose window pages are all new. False if there is no room for them."""
+        layout = self.layout
+        if layout.window:
+            indices = range(layout.first_window_page(position), layout.pages_for(position + 1))
+            if not self.pools.has_room({PageKind.WINDOW: len(indices) - sum(page.users == 1 for page in table.window)}):
+                return False
+            for page in table.window:
+                self.store.leave_window(page)
+            table.window_start = layout.first_window_page(position)
+            table.window = [WindowPage(self.store.take(PageKind.WINDOW), users=1) for _ in indices]
+        if layout.needs_checkpoints:
+            table.base = position
+        self.commit(table, start, position)
+        return True
 
     def release(self, table: PageTable, num_valid: int, reason: CheckpointReason) -> None:
         """Gives up a sequence's pages. Its window and its state become a checkpoint, if they are known to be good."""
@@ -237,6 +272,10 @@ class PrefixCache:
         layout = self.layout
         first = layout.first_window_page(base) if layout.window else 0
         window = table.window[first - table.window_start : layout.pages_for(end) - table.window_start]
+        if reason is not CheckpointReason.PAUSED:
+            table.passed.append(
+                PassedCheckpoint(base, state, [page.id for page in window[: layout.pages_for(base) - first]])
+            )
         if state is None:  # then it serves every position whose window lies in these pages
             base = first * layout.page_tokens + layout.window - 1 if first else 0
         index = base // layout.page_tokens

@@ -30,6 +30,9 @@ class StepPlan:
 
     copies: list[PageCopy] = field(default_factory=list)  # pages to copy first, in this order
     num_scheduled_tokens: dict[ScheduledSequence, int] = field(default_factory=dict)
+    # For sequences whose next token is drawn in this step: how many drafts they have pages and budget for. A model's
+    # drafts may take the place of those that are scheduled.
+    draft_room: dict[ScheduledSequence, int] = field(default_factory=dict)
     short_of_pages: bool = False  # a sequence waits, or has been preempted, for want of them
 
 
@@ -39,9 +42,10 @@ class Scheduler:
     The cache must hold the longest sequence. The best-ranked one then always advances, so all of them end.
     """
 
-    def __init__(self, cache: PrefixCache, max_running: int) -> None:
+    def __init__(self, cache: PrefixCache, max_running: int, lookahead: int = 0) -> None:
         self.cache = cache
         self.max_running = max_running
+        self.lookahead = lookahead  # drafts that a model may make for a sequence, once its step is planned
         self.running: list[ScheduledSequence] = []
         self.preemptions = 0
         # One queue for each priority and owner, so that picking the next is quick however many wait.
@@ -66,13 +70,34 @@ class Scheduler:
 
     def schedule(self, token_budget: int) -> StepPlan:
         """The caller has to run the plan, and `update` or `remove` each of its sequences, before it asks again."""
+        return self.assign(self.admit(), token_budget)
+
+    def admit(self) -> StepPlan:
+        """The first half of `schedule`: it settles which sequences run, and gives them their pages."""
         plan = StepPlan()
         self._make_room(plan)
         self._admit(plan)
+        return plan
+
+    def skip_to(self, sequence: ScheduledSequence, position: int) -> bool:
+        """Between the halves: takes a sequence on to a position up to `wanted_from`, unless there is no room.
+
+        The caller has filled its full pages that far, and then has to fill its window and its state.
+        """
+        if not self.cache.skip(sequence.table, sequence.num_computed, position):
+            return False
+        sequence.num_computed = position
+        sequence.num_cached = position
+        return True
+
+    def assign(self, plan: StepPlan, token_budget: int) -> StepPlan:
+        """The second half: it shares out the step's rows."""
         self._assign_tokens(plan, token_budget)
         self._fit_windows(plan)
         self._assign_drafts(plan, token_budget)
-        self._limit_logits(plan)
+        spare_logits = self._limit_logits(plan)
+        if self.lookahead:
+            self._assign_draft_room(plan, min(token_budget - sum(plan.num_scheduled_tokens.values()), spare_logits))
         if self.cache.layout.needs_checkpoints:
             for sequence, count in plan.num_scheduled_tokens.items():
                 self._plan_checkpoints(sequence, count)
@@ -188,6 +213,8 @@ class Scheduler:
         counts = plan.num_scheduled_tokens
         prefilling = []
         for sequence in self.running:
+            if sequence.is_restoring:
+                continue
             if sequence.num_uncomputed == 1:
                 counts[sequence] = 1
             else:
@@ -214,16 +241,29 @@ class Scheduler:
 
     def _assign_drafts(self, plan: StepPlan, token_budget: int) -> None:
         """Drafts get what is left of the budget and of the pages."""
-        layout = self.cache.layout
         counts = plan.num_scheduled_tokens
         left = token_budget - sum(counts.values())
         for sequence, count in counts.items():
-            more = min(len(sequence.draft_tokens), left)
-            if layout.needs_checkpoints:
-                more = min(more, layout.max_rollback - (len(sequence.tokens) - sequence.num_settled))
+            more = self._within_rollback(sequence, min(len(sequence.draft_tokens), left))
             if more > 0 and count == sequence.num_uncomputed:
                 counts[sequence] = self._reserve(sequence, count + more)
                 left -= counts[sequence] - count
+
+    def _assign_draft_room(self, plan: StepPlan, spare_rows: int) -> None:
+        """In equal shares, since each further draft of a sequence is less likely to be right."""
+        counts = plan.num_scheduled_tokens
+        drawing = [sequence for sequence, count in counts.items() if count >= sequence.num_uncomputed]
+        for sequence in drawing:
+            known = sequence.num_uncomputed
+            most = min(self.lookahead, counts[sequence] - known + max(spare_rows, 0) // len(drawing))
+            room = max(min(self._within_rollback(sequence, most), sequence.max_length - len(sequence.tokens) - 1), 0)
+            plan.draft_room[sequence] = self._reserve(sequence, known + room) - known
+
+    def _within_rollback(self, sequence: ScheduledSequence, num_drafts: int) -> int:
+        layout = self.cache.layout
+        if not layout.needs_checkpoints:
+            return num_drafts
+        return min(num_drafts, layout.max_rollback - (len(sequence.tokens) - sequence.num_settled))
 
     def _reserve(self, sequence: ScheduledSequence, count: int) -> int:
         """Returns how many of so many rows it has found pages for."""
@@ -246,7 +286,8 @@ class Scheduler:
             wanted.setdefault(sequence.num_settled, CheckpointReason.STEP)
         self.cache.begin_step(sequence.table, next_base, wanted)
 
-    def _limit_logits(self, plan: StepPlan) -> None:
+    def _limit_logits(self, plan: StepPlan) -> int:
+        """Returns how many more rows of logits the step could have."""
         counts = plan.num_scheduled_tokens
         left = _MOST_EXTRA_LOGITS
         for sequence in counts:
@@ -255,6 +296,7 @@ class Scheduler:
                 extra = min(counts[sequence] - through_first, left)
                 counts[sequence] = through_first + extra
                 left -= extra
+        return left
 
 
 def _victim(

@@ -1,5 +1,6 @@
 """One choice as the scheduler sees it."""
 
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class ScheduledSequence:
     priority: int = 0  # lower runs first
     draft_tokens: list[int] = field(default_factory=list)  # what may follow the tokens
     checkpoints: dict[int, CheckpointReason] = field(default_factory=dict)  # where a later prompt may want to resume
+    max_length: int = sys.maxsize  # with the whole answer
+    is_restoring: bool = False  # its next positions are being read from disk, so it gets no rows
     num_computed: int = 0  # positions that its pages hold
     num_cached: int = 0  # positions that the prefix cache supplied when it was last admitted
     arrival: int = 0
@@ -61,6 +64,7 @@ class ScheduledSequence:
         self.table = PageTable(self.scope, self.tokens)
         self.num_computed = 0
         self.draft_tokens = []
+        self.is_restoring = False
 
     def want_checkpoint_near(self, position: int) -> int:
         """Asks for one at this position, unless one is still to come just before. Returns where it is going to be."""

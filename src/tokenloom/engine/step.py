@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.backends.protocol import Backend, Span, StateSpan, StepOutput
+from tokenloom.backends.protocol import LOGIT_ROWS_AT_ONCE, Backend, Span, StepOutput
 from tokenloom.decoding.logits import Mask
 from tokenloom.engine.choice import Choice, Phase
-from tokenloom.engine.prefix_cache import PageTable
+from tokenloom.engine.drafting.drafter import Drafter
 from tokenloom.engine.scheduler import StepPlan
 from tokenloom.engine.sequence import ScheduledSequence
+from tokenloom.engine.spans import span_of
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.watchdog import Watchdog
-
-_ROWS_AT_ONCE = 48  # so that logits are still in the processor's cache when they are read
 
 
 @dataclass(slots=True)
@@ -48,47 +47,59 @@ class ChoiceStep:
 class Step:
     """Runs on the engine's thread. What a choice raises is kept in its part, and only the backend's errors escape."""
 
-    def __init__(self, backend: Backend, watchdog: Watchdog, stats: Stats) -> None:
+    def __init__(self, backend: Backend, drafter: Drafter | None, watchdog: Watchdog, stats: Stats) -> None:
         self.parts: list[ChoiceStep] = []
         self.backend_seconds = 0.0
         self._backend = backend
+        self._drafter = drafter
         self._watchdog = watchdog
         self._stats = stats
 
     def run(self, plan: StepPlan, choices: Mapping[ScheduledSequence, Choice]) -> None:
+        """The plan's copies have been made."""
+        self._watchdog.expect_backend()
+        model_drafts = self._drafter.propose(plan, choices) if self._drafter else {}
+        self._watchdog.expect_python()
+
         on_host: list[ChoiceStep] = []
         on_device: list[ChoiceStep] = []
         for sequence, count in plan.num_scheduled_tokens.items():
-            part = self._begin(choices[sequence], sequence, count)
+            part = self._begin(choices[sequence], sequence, count, model_drafts.get(sequence))
             self.parts.append(part)
             if part.error is None:
                 (on_device if self._samples_on_device(part.choice) else on_host).append(part)
-        allowed = self._allowed(on_host)
+        allowed = None if _rows_of(on_device) else self._allowed(on_host)
+        spans = {part.sequence: part.span for part in on_host + on_device}
+        if not spans:
+            return
         with self._in_backend():
-            for kind, source, target in plan.copies:
-                self._backend.copy_page(source, target, kind)
-            if not on_host and not on_device:
-                return
-            output = self._backend.forward([part.span for part in on_host + on_device])
+            output = self._backend.forward(list(spans.values()))
         host_rows = _rows_of(on_host)
         self._read_logits(output, host_rows, allowed)
         self._sample(output, len(host_rows), _rows_of(on_device))
+        if self._drafter:
+            with self._in_backend():
+                self._drafter.source.observe(spans, output)
 
-    def _begin(self, choice: Choice, sequence: ScheduledSequence, count: int) -> ChoiceStep:
+    def _begin(
+        self, choice: Choice, sequence: ScheduledSequence, count: int, model_drafts: list[int] | None
+    ) -> ChoiceStep:
         start = sequence.num_computed
         known = sequence.tokens.slice(start, start + count)
-        drafts = sequence.draft_tokens[: count - len(known)]
-        wanted = max(start + count - sequence.wanted_from, 0)
-        part = ChoiceStep(choice, sequence, _span(sequence.table, known + drafts, start, wanted, choice.params.lora_id))
+        drafts = model_drafts or sequence.draft_tokens[: count - len(known)]
+        wanted = max(start + len(known) + len(drafts) - sequence.wanted_from, 0)
+        part = ChoiceStep(
+            choice, sequence, span_of(sequence.table, known + drafts, start, wanted, choice.params.lora_id)
+        )
         try:
             self._backend.traits.check(part.span)
-            choice.begin_step(sequence.num_cached, drafts, self._stats)
+            choice.begin_step(sequence.num_cached, drafts, bool(model_drafts), self._stats)
         except Exception as error:
             part.error = error
         return part
 
     def _samples_on_device(self, choice: Choice) -> bool:
-        """It depends on the request alone, since the two samplers put the tokens in different orders."""
+        """It depends on the request alone, since a GPU's sampler may round otherwise than ours."""
         if not self._backend.traits.samples_on_device or choice.params.needs_logits:
             return False
         return choice.phase is Phase.DRAWING
@@ -111,8 +122,8 @@ class Step:
         return np.bitwise_or.reduce(masks) if masks else None
 
     def _read_logits(self, output: StepOutput, rows: list[tuple[ChoiceStep, int]], allowed: Mask | None) -> None:
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            group = rows[first : first + _ROWS_AT_ONCE]
+        for first in range(0, len(rows), LOGIT_ROWS_AT_ONCE):
+            group = rows[first : first + LOGIT_ROWS_AT_ONCE]
             with self._in_backend():
                 logits = output.logits(first, first + len(group), allowed)
             for row, (part, position) in zip(logits, group, strict=True):
@@ -145,16 +156,6 @@ class Step:
         yield
         self.backend_seconds += time.perf_counter() - started
         self._watchdog.expect_python()
-
-
-def _span(table: PageTable, tokens: list[int], start: int, wanted: int, lora_id: int) -> Span:
-    pages = [page.id for page in table.pages]
-    window_pages = [-1] * table.window_start + [page.id for page in table.window]
-    state = None
-    if table.state is not None and table.next_base is not None:
-        saves = [(pending.position, pending.state) for pending in table.pending if pending.state is not None]
-        state = StateSpan(table.state, table.base, table.next_base, saves)
-    return Span(tokens, start, pages, wanted, lora_id, window_pages, state)
 
 
 def _rows_of(parts: list[ChoiceStep]) -> list[tuple[ChoiceStep, int]]:

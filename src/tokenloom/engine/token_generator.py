@@ -8,11 +8,12 @@ from tokenloom.backends.protocol import DeviceSampling
 from tokenloom.decoding import logprobs
 from tokenloom.decoding.guide import Constraints, Guide
 from tokenloom.decoding.logits import Candidates, Ids, Logits, Mask
+from tokenloom.decoding.lookahead import Lookahead
 from tokenloom.decoding.ngram_proposer import NgramProposer
 from tokenloom.decoding.processors import Processors
-from tokenloom.decoding.sampler import Sampler
+from tokenloom.decoding.sampler import NOT_FINITE, Sampler
 from tokenloom.engine.params import EncodedPrompt
-from tokenloom.errors import RequestError
+from tokenloom.errors import EngineError, RequestError
 from tokenloom.events import Candidate, Token
 
 _CHANCE_OF_USUAL_SPELLING = 0.85
@@ -33,6 +34,7 @@ class TokenGenerator:
         self.tokens: list[Token] = []
         self.replay_index: int | None = None  # after a rewind: the next token whose row the processors must see again
         self.num_accepted_drafts = 0
+        self.expected_hits = 0.0  # among the drafts that it last proposed
         self._prompt = prompt
         self._params = params
         self._options = params.options
@@ -57,6 +59,10 @@ class TokenGenerator:
     @property
     def is_complete(self) -> bool:
         return self._guide.remaining_tokens == 0
+
+    @property
+    def remaining_tokens(self) -> int:
+        return self._guide.remaining_tokens
 
     @property
     def num_thinking_tokens(self) -> int:
@@ -105,12 +111,14 @@ class TokenGenerator:
 
     def device_sampling(self, index: int) -> DeviceSampling:
         """How a backend is to draw the token at this index, for a request that needs no logits."""
-        options = self._options
-        top_k = min(options.top_k, self._vocabulary.size)
-        return DeviceSampling(options.temperature, top_k, options.top_p, options.min_p, self._sampler.fraction(index))
+        rules = self._params.rules
+        biases = rules.as_early_biases if index < self._options.min_tokens else rules.as_biases
+        return DeviceSampling(*self._sampler.basic_settings(index), *biases)
 
     def take(self, token_id: int) -> None:
-        """In place of `draw`, for a token that the backend has drawn."""
+        """In place of `draw`, for what the backend has drawn."""
+        if token_id < 0:
+            raise EngineError(NOT_FINITE)
         self._guide.accept(token_id)
         self._add(token_id, forced=False)
 
@@ -119,15 +127,23 @@ class TokenGenerator:
         most = self._guide.remaining_tokens - 1
         if not self._params.speculation or most < 1:
             return []
-        drafts = self._guide.possible(self._started_proposer().propose(min_accept_prob))
+        proposer = self._started_proposer()
+        drafts = self._guide.possible(proposer.propose(min_accept_prob))
+        self.expected_hits = proposer.expected_hits(len(drafts))
         if not drafts and min_accept_prob < _CHANCE_OF_USUAL_SPELLING:
             drafts = self._guide.likely()
+            self.expected_hits = _CHANCE_OF_USUAL_SPELLING * len(drafts)
         return drafts[:most]
 
-    def note_drafts(self, drafts: list[int]) -> None:
+    def lookahead(self, most: int) -> Lookahead:
+        """For a model's guesses at up to so many tokens after `tokens`. It is good until the next draw."""
+        length = len(self._history(len(self.tokens)))
+        return Lookahead(self._sampler, self._guide.copy(), self._params.rules, self._history_buffer, length, most)
+
+    def note_drafts(self, drafts: list[int], are_from_model: bool) -> None:
         """Called as a step begins, with the drafts that it is going to check."""
         if self._params.speculation:
-            self._started_proposer().submit(drafts)
+            self._started_proposer().submit(drafts, is_own=not are_from_model)
 
     def can_retract(self, index: int, token: Token) -> bool:
         """A forced token has no alternative, and nor has one that came again in spite of its ban."""

@@ -20,6 +20,14 @@ class Embedding:
 
 
 @dataclass(frozen=True)
+class GivenRows:
+    """Rows that come with the step, as an MTP head gets the model's hidden states."""
+
+    out: str
+    width: int
+
+
+@dataclass(frozen=True)
 class RMSNorm:
     """Normalizes each `group` of columns apart, such as a head; 0 is the whole row.
 
@@ -43,6 +51,7 @@ class Linear:
     source: str
     accumulate: bool = False
     exact: bool = False  # its matrices are never quantized: a small error in a router picks another expert
+    norm: RMSNorm | None = None  # applied to the source first. Lowering folds it in; no architecture does.
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class KVCache:
     head_size: int
     window: int = 0  # positions that a row sees, its own included; 0 for all
     latent_size: int = 0  # as in MLA, a value is so many of its key's first dimensions, and is not stored apart
+    first_position: int = 0  # no row sees those before it
 
     @property
     def value_size(self) -> int:
@@ -288,6 +298,7 @@ class MoE:
     router: Router
     experts: Experts
     accumulate: bool
+    norm: RMSNorm | None = None  # as in Linear
 
 
 @dataclass(frozen=True)
@@ -311,6 +322,7 @@ class KeepWanted:
 CacheWriter = StoreKV | CausalConv | DeltaRule | SelectiveScan
 Operation = (
     Embedding
+    | GivenRows
     | RMSNorm
     | Linear
     | HeadLinear
@@ -339,6 +351,7 @@ class Graph:
     head: Tensor
     context: int  # the most positions that it is meant for
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 for none
+    mtp: "Graph | None" = None  # its head for multi-token prediction, which shares its cache
 
     @property
     def is_recurrent(self) -> bool:

@@ -82,7 +82,10 @@ def read_rope(model: Checkpoint, head_size: int, stated: Mapping[str, Any] | Non
     share = 1.0 if kind == "proportional" else _rotated_share(rope)
     size = int(head_size * share) // 2 * 2
     # In float32, as transformers does: at far positions the rounding of a frequency shows in the angle.
-    plain = 1 / np.float32(rope.number("rope_theta", 10000.0)) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    # The power alone is in float64, since NumPy's float32 one rounds differently from processor to processor.
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    powers = np.power(np.float32(rope.number("rope_theta", 10000.0)), exponents, dtype=np.float64)
+    plain = 1 / powers.astype(np.float32)
     if "rope_freqs.weight" in model.tensors:  # how GGUF files hold Llama 3's scaling, and pairs that never turn
         divisors = model.tensor("rope_freqs.weight", size // 2).floats()
         plain = np.where(divisors < _NEVER_TURNS, plain / divisors, 0)

@@ -31,8 +31,11 @@ class WeightFile:
             raise SetupError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
-        self._version = _version_of(os.fstat(self._file.fileno()))
-        self.size = self._version[0]
+        status = os.fstat(self._file.fileno())
+        self._version = _version_of(status)
+        self._digest: str | None = None
+        self.size = status.st_size
+        self.identity = (str(path.resolve()), *self._version, status.st_ctime_ns)  # it changes if the contents do
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A copy of exactly these bytes, as they were when the file was opened."""
@@ -52,10 +55,12 @@ class WeightFile:
 
     def digest(self) -> str:
         """A hash of the whole file."""
-        digest = xxhash.xxh3_128()
-        for offset in range(0, self.size, _BYTES_HASHED_AT_ONCE):
-            digest.update(self.read(offset, min(_BYTES_HASHED_AT_ONCE, self.size - offset)).data)
-        return digest.hexdigest()
+        if self._digest is None:
+            digest = xxhash.xxh3_128()
+            for offset in range(0, self.size, _BYTES_HASHED_AT_ONCE):
+                digest.update(self.read(offset, min(_BYTES_HASHED_AT_ONCE, self.size - offset)).data)
+            self._digest = digest.hexdigest()
+        return self._digest
 
     def check_path(self) -> None:
         """Raises unless the path still leads to what we opened. For after a library has read the file by name."""

@@ -94,7 +94,7 @@ class Options(BaseModel):
         ),
     ] = Field(default=None, ge=0)
     """The most tokens in each choice. Unset: 16 on /v1/completions, elsewhere the rest of the context."""
-    min_tokens: Annotated[int, _as("min_tokens", "min_length")] = Field(default=0, ge=0)
+    min_tokens: Annotated[int, _as("min_tokens", "min_length"), _NO_LOGITS] = Field(default=0, ge=0)
     """End tokens and stops have no effect before this many tokens."""
     n: Annotated[int, _as("n", "n_cmpl"), _NO_LOGITS] = Field(default=1, ge=1)
     """Choices for each prompt."""
@@ -146,7 +146,7 @@ class Options(BaseModel):
     """How fast mirostat corrects."""
 
     # Pushing tokens up and down
-    logit_bias: Annotated[tuple[tuple[int | str, float | None], ...], values.BIASES] = ()
+    logit_bias: Annotated[tuple[tuple[int | str, float | None], ...], values.BIASES, _NO_LOGITS] = ()
     """Added to the logits: an object or a list of pairs, by token id or by text. `false` bans."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     """Taken from each token that the answer already has."""
@@ -182,7 +182,7 @@ class Options(BaseModel):
     """A run never reaches across a token that holds one of these."""
     allowed_token_ids: Annotated[TokenIds, _as("allowed_token_ids", "allowed_tokens")] = ()
     """Only these tokens may be drawn."""
-    banned_tokens: Annotated[TokenIds, _as("banned_tokens", "custom_token_bans")] = ()
+    banned_tokens: Annotated[TokenIds, _as("banned_tokens", "custom_token_bans"), _NO_LOGITS] = ()
     """These tokens are never drawn."""
     banned_strings: Annotated[Strings, _as("banned_strings", "bad_words")] = ()
     """These strings never appear, under any tokenization, unless a constraint forces them. Case matters."""

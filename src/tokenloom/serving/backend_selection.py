@@ -10,19 +10,29 @@ from tokenloom.backends.machine import may_have_gpu
 from tokenloom.backends.native import NativeBackend, check_limits
 from tokenloom.backends.packing import packed_bytes
 from tokenloom.backends.protocol import Backend, Capacity
+from tokenloom.backends.runtime import Cores, current_runtime
+from tokenloom.backends.weight_cache import LEAST_CACHED_BYTES, PackedFile, remembered_digest, size_limit
+from tokenloom.cache_folder import CacheFolder
 from tokenloom.errors import SetupError, UnsupportedError
-from tokenloom.models.architectures import build_graph
+from tokenloom.models.architectures import build_graph, with_mtp
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph
 from tokenloom.models.lora import LoraAdapter, with_lora
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
+from tokenloom.serving.fingerprint import software
 from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 Progress = Callable[[float], None]  # it takes the share that is done
 
-_USED_BY = {"quantization": "native", "device": "torch", "n_gpu_layers": "llamacpp", "tensor_split": "llamacpp"}
+_USED_BY = {
+    **{name: ["native"] for name in ("quantization", "prefix_cache_dir", "mtp")},
+    "device": ["torch"],
+    "n_gpu_layers": ["llamacpp"],
+    "tensor_split": ["llamacpp"],
+    **{name: ["native", "llamacpp"] for name in ("kv_cache_dtype", "cache_type_k", "cache_type_v")},
+}
 
 
 @dataclass(frozen=True)
@@ -34,33 +44,67 @@ class BackendPlan:
     open: Callable[[Capacity, Progress], Backend]
 
 
-def plan_backend(checkpoint: Checkpoint, loras: Sequence[LoraAdapter], settings: EngineSettings) -> BackendPlan:
+def plan_backend(
+    checkpoint: Checkpoint,
+    loras: Sequence[LoraAdapter],
+    settings: EngineSettings,
+    weight_folder: CacheFolder | None = None,
+    mtp_file: Checkpoint | None = None,
+) -> BackendPlan:
+    """`mtp_file` has the model's MTP head, if that is apart from the model."""
     kind, reason = (settings.backend, "as asked") if settings.backend != "auto" else _choose(checkpoint, settings)
-    if idle := [name for name, user in _USED_BY.items() if user != kind and name in settings.model_fields_set]:
+    if idle := [name for name, users in _USED_BY.items() if kind not in users and name in settings.model_fields_set]:
         log.info("These flags have no effect on this backend: %s", " ".join(f"--{n.replace('_', '-')}" for n in idle))
     if kind == "native":
-        return _plan_native(checkpoint, loras, settings, reason)
+        graph = _with_drafting_head(_native_graph(checkpoint), checkpoint, settings, mtp_file)
+        for lora_id, lora in enumerate(loras, 1):
+            graph = with_lora(graph, lora, lora_id)
+        sources = [checkpoint, mtp_file] if mtp_file else [checkpoint]
+        return _plan_native(graph, sources, settings, weight_folder, reason)
     if checkpoint.is_gguf != (kind == "llamacpp"):
         raise SetupError(f"the {kind} backend runs {'GGUF files' if kind == 'llamacpp' else 'safetensors'} only")
-    if loras:
-        raise SetupError(f"--lora works only on the native backend, and the {kind} one was chosen: {reason}")
+    if loras or mtp_file:
+        wanted = "--lora" if loras else "an MTP head"
+        raise SetupError(f"{wanted} works only on the native backend, and the {kind} one was chosen: {reason}")
     require_extra(kind, f"{reason}; the {kind} backend" if settings.backend == "auto" else f"the {kind} backend")
     plan = _plan_torch if kind == "torch" else _plan_llamacpp
     return plan(checkpoint, settings, reason)
 
 
+def _with_drafting_head(
+    graph: Graph, checkpoint: Checkpoint, settings: EngineSettings, mtp_file: Checkpoint | None
+) -> Graph:
+    if mtp_file is not None:
+        graph = with_mtp(graph, mtp_file)
+        if graph.mtp is None:
+            raise SetupError(f"{mtp_file.name} is an MTP head of a kind that is not supported")
+    elif settings.speculation and settings.mtp and settings.draft_model is None:
+        try:
+            graph = with_mtp(graph, checkpoint)
+        except SetupError as error:  # the model runs just as well without
+            log.warning("The MTP head is not used: %s", error)
+    return graph
+
+
 def _plan_native(
-    checkpoint: Checkpoint, loras: Sequence[LoraAdapter], settings: EngineSettings, reason: str
+    graph: Graph, sources: list[Checkpoint], settings: EngineSettings, folder: CacheFolder | None, reason: str
 ) -> BackendPlan:
-    graph = _native_graph(checkpoint)
-    for lora_id, lora in enumerate(loras, 1):
-        graph = with_lora(graph, lora, lora_id)
-    quantization = settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
+    quantization = settings.quantization or ("none" if sources[0].is_gguf else "q8_0")
+    size = packed_bytes(graph, quantization)
+    if size < LEAST_CACHED_BYTES:
+        folder = None
 
     def open_native(capacity: Capacity, progress: Progress) -> Backend:
-        return NativeBackend(graph, capacity, quantization, settings.threads, settings.kernels, progress)
+        cores = Cores(settings.threads, settings.pin_threads)
+        packed_file = None
+        if folder is not None:
+            source = [[each.config, [remembered_digest(file, folder) for file in each.files]] for each in sources]
+            packed_file = PackedFile(folder, source, software())
+        return NativeBackend(graph, capacity, quantization, cores, settings.kernels, progress, packed_file)
 
-    return BackendPlan(reason, packed_bytes(graph, quantization), open_native)
+    sharers = current_runtime().memory.num_processes
+    is_shared = sharers > 1 and folder is not None and size <= size_limit(folder)
+    return BackendPlan(reason, size // sharers if is_shared else size, open_native)
 
 
 def _plan_torch(checkpoint: Checkpoint, settings: EngineSettings, reason: str) -> BackendPlan:
@@ -114,7 +158,7 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]
     torch_refuses = other == "torch" and (graph.is_recurrent or rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES)
     if not wants_native and not torch_refuses and _has_gpu(other):
         return other, "there is a GPU"
-    return "native", "the fastest on a CPU"
+    return "native", "the fastest backend on a CPU"
 
 
 def _has_gpu(extra: str) -> bool:

@@ -1,4 +1,4 @@
-"""`system_fingerprint`: a name for all that decides an answer's bits, apart from the request."""
+"""Names for all that decides some bits: those of an answer, and those of a page of the KV cache."""
 
 import hashlib
 import json
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom import _kernels
-from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Traits
 from tokenloom.chat.detection import ChatFormat
 from tokenloom.decoding.processors import ProcessorKind
@@ -19,12 +18,13 @@ from tokenloom.models.lora import LoraAdapter
 from tokenloom.serving.settings import EngineSettings
 
 _LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "regex", "tokenizers")
-# Threads, batch and cache sizes and speculation are left out, since they change no bit on the native backend.
+# Threads, kernels, batch and cache sizes and drafts are left out, since they change no bit on the native backend.
 _SETTINGS = {"max_output_tokens", "max_total_logprobs", "tool_call_parser", "reasoning_parser", "defaults"}
 
 
 def system_fingerprint(
     checkpoint: Checkpoint,
+    digests: Sequence[str],
     loras: Sequence[LoraAdapter],
     chat_format: ChatFormat | None,
     processors: Mapping[str, ProcessorKind],
@@ -33,11 +33,10 @@ def system_fingerprint(
 ) -> str:
     """It goes by the contents of files, never their names or dates, so equal servers have equal fingerprints."""
     facts: dict[str, Any] = {
-        "software": _software(),
+        "software": software(),
         "backend": traits.numerics,
         "context": traits.context,  # a small cache lowers it, and answers end there
-        "sampler": choose_instruction_set(settings.kernels),
-        "weights": [file.digest() for file in checkpoint.files],
+        "weights": digests,
         "config": [checkpoint.config, checkpoint.generation],
         "tokenizer": [checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens],
         "templates": chat_format
@@ -50,8 +49,22 @@ def system_fingerprint(
     return "fp_" + hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:16]
 
 
+def page_identity(checkpoint: Checkpoint, digests: Sequence[str], loras: Sequence[LoraAdapter], traits: Traits) -> str:
+    """Servers for which this is equal can use each other's pages. The size of the cache is no part of it."""
+    layout = traits.cache
+    facts = {
+        "software": software(),
+        "backend": traits.numerics,
+        "pages": [layout.page_tokens, layout.window, [pool.page_bytes for pool in layout.pools.values()]],
+        "weights": digests,
+        "config": checkpoint.config,
+        "loras": [[lora.config, lora.file.digest()] for lora in loras],
+    }
+    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
+
+
 @cache
-def _software() -> list[Any]:
+def software() -> list[Any]:
     """Our own code by its contents, since every commit is a release; and what it runs on, by version."""
     code = hashlib.sha256(Path(_kernels.__file__).read_bytes())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):

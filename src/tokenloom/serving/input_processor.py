@@ -121,6 +121,7 @@ class InputProcessor:
             owner=owner,
             lora_id=lora_id,
             speculation=speculation,
+            shares_prefixes=self._settings.share_prefix_cache,
         )
 
     def _make_processors(self, options: Options, prompt_length: int) -> Processors:

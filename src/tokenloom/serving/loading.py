@@ -13,22 +13,24 @@ from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.backends.runtime import current_runtime
+from tokenloom.backends.weight_cache import remembered_digest
 from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
 from tokenloom.chat.template import Template
 from tokenloom.decoding.processor_loading import load_processors
-from tokenloom.engine.cost_model import StepCostModel
-from tokenloom.engine.loop import Engine
-from tokenloom.engine.prefix_cache import PrefixCache
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.drafting.draft_model import DraftModel
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.files import read_text
+from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.locate import locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
 from tokenloom.options import Body, Options, read_options
 from tokenloom.serving.backend_selection import Progress, plan_backend
-from tokenloom.serving.fingerprint import system_fingerprint
+from tokenloom.serving.cache_folders import prefix_folder, weight_folder
+from tokenloom.serving.draft_loading import DraftLoader
+from tokenloom.serving.engine_assembly import StoredPages, start_engine
+from tokenloom.serving.fingerprint import page_identity, system_fingerprint
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.model import Model
 from tokenloom.serving.settings import EngineSettings
@@ -39,7 +41,6 @@ from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, TokenizerFile
 log = logging.getLogger(__name__)
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
-_USUAL_PREFIX_CACHE = 16384
 
 
 class ModelLoader:
@@ -61,41 +62,59 @@ class ModelLoader:
         self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | operators
         templates = _chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
-        self._backend_plan = plan_backend(checkpoint, self._loras, settings)
+        self._prefix_folder = prefix_folder(settings)
+        self._weight_folder = weight_folder(settings)
+        draft = _open_draft(settings)
+        self._mtp_file = draft if draft and is_only_mtp(draft) else None
+        self._backend_plan = plan_backend(checkpoint, self._loras, settings, self._weight_folder, self._mtp_file)
+        self._draft = None
+        if draft is not None and self._mtp_file is None:
+            self._draft = DraftLoader(draft, checkpoint, settings, self._weight_folder)
         self._tokenizer_file = TokenizerFile(checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens)
         self._chat_format = None
         if templates:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
             self._chat_format = detect_chat_format(templates, self._tokenizer_file, *parsers)
-        self.weight_bytes = self._backend_plan.weight_bytes
+        self.weight_bytes = self._backend_plan.weight_bytes + (self._draft.weight_bytes if self._draft else 0)
         current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes)
 
     def load(self, progress: Progress = lambda share: None) -> Model:
         settings = self._settings
         ledger = current_runtime().memory
+        capacity = Capacity(
+            settings.max_model_len, settings.max_num_seqs, settings.kv_cache_tokens, kv_types=settings.kv_types
+        )
+        own_share = self._backend_plan.weight_bytes / max(self.weight_bytes, 1) if self._draft else 1.0
         with ExitStack() as unless_loaded:
-            account = unless_loaded.enter_context(closing(ledger.open(self._checkpoint.name, self.weight_bytes)))
-            capacity = Capacity(
-                context=settings.max_model_len,
-                sequences=settings.max_num_seqs,
-                cache_tokens=settings.kv_cache_tokens,
-                cache_bytes=ledger.cache_budget,
-                num_models=len(ledger.accounts),
-            )
-            backend = unless_loaded.enter_context(closing(self._backend_plan.open(capacity, progress)))
+            account = ledger.open(self._checkpoint.name, self._backend_plan.weight_bytes)
+            unless_loaded.enter_context(closing(account))
+            draft_model = None
+            if self._draft is not None:  # first, so that the served model's cache is sized for what is left
+                draft_model = self._draft.load(capacity, lambda share: progress(share * (1 - own_share)))
+                unless_loaded.enter_context(closing(draft_model))
+            capacity = replace(capacity, cache_bytes=ledger.cache_budget, num_models=len(ledger.accounts))
+            backend = self._backend_plan.open(capacity, lambda share: progress(1 - (1 - share) * own_share))
+            unless_loaded.enter_context(closing(backend))
             account.finish_loading(backend.traits)
-            model = self._assemble(backend, account)
+            model = self._assemble(backend, account, draft_model)
             unless_loaded.pop_all()  # the engine closes them now
         return model
 
-    def _assemble(self, backend: Backend, account: MemoryAccount) -> Model:
+    def _assemble(self, backend: Backend, account: MemoryAccount, draft_model: DraftModel | None) -> Model:
         settings = self._settings
         checkpoint = self._checkpoint
         traits = backend.traits
         tokenizer = self._tokenizer(traits.vocab_size)
         chat = Chat(self._chat_format, tokenizer, _chat_bos(checkpoint, tokenizer)) if self._chat_format else None
         inputs = InputProcessor(tokenizer, chat, traits, settings, self._processors, Options(**self._defaults))
-        fingerprint = system_fingerprint(checkpoint, self._loras, self._chat_format, self._processors, settings, traits)
+        digests = self._digests(checkpoint)
+        stored = None
+        if self._prefix_folder is not None and traits.stores_pages:
+            of_head = self._digests(self._mtp_file) if self._mtp_file else []  # its keys lie in the pages too
+            stored = StoredPages(self._prefix_folder, page_identity(checkpoint, digests + of_head, self._loras, traits))
+        fingerprint = system_fingerprint(
+            checkpoint, digests, self._loras, self._chat_format, self._processors, settings, traits
+        )
         log.info("Loaded %s: %s (%s)", checkpoint.name, traits.description, self._backend_plan.reason)
         if chat is not None:
             described = chat.format.describe()
@@ -104,6 +123,10 @@ class ModelLoader:
                 described["tool_format"],
                 described["thinking_format"] or "none",
             )
+        if stored is not None:
+            log.info("Prompts are cached in %s", stored.folder.path)
+        if traits.has_mtp:
+            log.info("Drafting with the model's MTP head")
         if not traits.supports_rollback:
             log.info("This model is recurrent, so on this backend prefixes are not reused and speculation is off")
         asked = settings.max_model_len or checkpoint.count("max_position_embeddings", traits.context)
@@ -119,8 +142,11 @@ class ModelLoader:
             defaults=self._defaults,
             fingerprint=fingerprint,
             input_processor=inputs,
-            engine=start_engine(backend, settings, account),
+            engine=start_engine(backend, settings, account, draft_model, stored),
         )
+
+    def _digests(self, checkpoint: Checkpoint) -> list[str]:
+        return [remembered_digest(file, self._weight_folder) for file in checkpoint.files]
 
     def _tokenizer(self, vocab_size: int) -> Tokenizer:
         reply = self._chat_format.tokens if self._chat_format else NO_REPLY_TOKENS
@@ -131,18 +157,16 @@ class ModelLoader:
         return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, reply)
 
 
-def start_engine(backend: Backend, settings: EngineSettings, account: MemoryAccount) -> Engine:
-    traits = backend.traits
-    layout = traits.cache
-    if settings.prefix_cache_tokens is not None:
-        idle_tokens = settings.prefix_cache_tokens
-    elif layout.bytes_for(1) == 0 and layout.page_tokens >= traits.context:  # whole sequences, whose memory is taken
-        idle_tokens = layout.full.count * layout.page_tokens
-    else:
-        idle_tokens = max(_USUAL_PREFIX_CACHE, traits.context)
-    scheduler = Scheduler(PrefixCache(layout, idle_tokens, traits.supports_rollback), settings.max_num_seqs)
-    cost_model = StepCostModel(traits.min_step_rows)
-    return Engine(backend, scheduler, cost_model, account, settings.max_queue, settings.watchdog_seconds)
+def _open_draft(settings: EngineSettings) -> Checkpoint | None:
+    if settings.draft_model is None:
+        return None
+    if not settings.speculation:
+        log.info("--draft-model has no effect with --no-speculation")
+        return None
+    try:
+        return replace(open_checkpoint(settings.draft_model), wanted_context=settings.max_model_len)
+    except SetupError as error:
+        raise SetupError(f"--draft-model: {error}") from None
 
 
 def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -106,6 +106,12 @@ class ModelRegistry:
         for model in self.loaded:
             model.close(0)
 
+    def finish_saving(self, seconds: float) -> None:
+        """Waits up to so long for the prefix cache's writes to disk."""
+        deadline = time.monotonic() + seconds
+        while any(model.engine.is_saving for model in self.loaded) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[Model]:
         """The model, loaded if need be. It stays loaded inside the block, and then while its engine has requests."""

@@ -31,6 +31,13 @@ class ResumePoints:
         self._chat = chat
 
     def find(self, item: Conversation | RawPrompt, tokens: list[int], options: Options) -> dict[int, CheckpointReason]:
+        """Positions inside the prompt. A short one has no room for some of the usual ones."""
+        points = self._guesses(item, tokens, options)
+        return {position: reason for position, reason in points.items() if 0 < position <= len(tokens)}
+
+    def _guesses(
+        self, item: Conversation | RawPrompt, tokens: list[int], options: Options
+    ) -> dict[int, CheckpointReason]:
         points = {}
         if len(tokens) >= _LEAST_DOCUMENT:
             points[len(tokens) - min(len(tokens) // _QUESTION_SHARE, _LONGEST_QUESTION)] = CheckpointReason.STEP

@@ -1,5 +1,6 @@
 """How a model is loaded and run. Each field is also a flag, an environment variable and a key of the config file."""
 
+import os
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,7 @@ def _automatic(value: Any) -> Any:
 
 
 _AUTOMATIC = BeforeValidator(_automatic)
+_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 # The names that vLLM and llama-server have for the same formats. Where theirs covers several, the template decides.
 _TOOL_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"}
@@ -35,6 +37,10 @@ _REASONING_PARSERS = dict.fromkeys(("deepseek", "deepseek_r1", "qwen3"), "think"
 _REASONING_PARSERS |= dict.fromkeys(
     ("openai_gptoss", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2", "olmo3", "granite", "nemotron_v3"), "auto"
 )
+# llama.cpp's names, and vLLM's for the same sizes.
+_KV_TYPES = ["auto", "f16", "q8_0", "f32", "bf16", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+_KV_TYPE_ALIASES = {"float16": "f16", "fp16": "f16", "bfloat16": "bf16"}
+_KV_TYPE_ALIASES |= dict.fromkeys(("int8", "fp8", "fp8_e4m3", "fp8_e5m2"), "q8_0")
 
 
 def _one_of(names: list[str], aliases: dict[str, str]) -> AfterValidator:
@@ -45,6 +51,9 @@ def _one_of(names: list[str], aliases: dict[str, str]) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+_KVType = Annotated[str, _LOWER_CASE, _one_of(_KV_TYPES, _KV_TYPE_ALIASES)]
 
 
 class EngineSettings(BaseModel):
@@ -62,8 +71,10 @@ class EngineSettings(BaseModel):
     """The format that weights are turned into as they load. Default: q8_0; a GGUF file as it is."""
     threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""
+    pin_threads: bool = True
+    """Keep each thread on its own core, if there are over four: one for each core, or for each fast core."""
     kernels: str | None = None
-    """The instruction set: avx512-vnni, avx512, avx2, neon or portable. Default: the fastest that the processor has."""
+    """The instruction set: avx512-vnni, avx512, avx-vnni, avx2, neon-i8mm, neon or portable. Default: the fastest."""
     device: str | None = None
     """For the torch backend: cuda, cuda:1, mps or cpu. Default: the best there is."""
     n_gpu_layers: Annotated[
@@ -82,10 +93,40 @@ class EngineSettings(BaseModel):
     """Sequences that run at once; the rest wait."""
     kv_cache_tokens: int | None = Field(default=None, ge=32)
     """The size of the KV cache, which takes memory only as it is used. Default: enough for every sequence."""
+    kv_cache_dtype: _KVType = "auto"
+    """f16, or q8_0 for half the memory. llama.cpp's other types and vLLM's fp8 are taken too. Default: 16 bits."""
+    cache_type_k: Annotated[_KVType | None, Also("-ctk")] = None
+    """The same, for the keys alone."""
+    cache_type_v: Annotated[_KVType | None, Also("-ctv")] = None
+    """The same, for the values alone."""
     prefix_cache_tokens: int | None = Field(default=None, ge=0)
     """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
+    prefix_cache_dir: Annotated[str | None, _PATH] = Field(default=None, min_length=1)
+    """A folder in which prompts and answers are cached too, so that they outlive a restart. Default: none."""
+    prefix_cache_gb: float = Field(default=20.0, gt=0, le=1e6)
+    """Limit on the size of that cache, in GB. What has gone unused the longest is removed."""
+    share_prefix_cache: bool = False
+    """Let all API keys share cached prompts. One key's holder can then tell what another has sent."""
+    weight_cache: bool = True
+    """Keep the packed weights on disk and map them, for a quick start and so that replicas share them."""
+    weight_cache_dir: Annotated[str | None, _PATH] = Field(default=None, min_length=1)
+    """Where. Default: the account's usual folder for caches, such as ~/.cache."""
+    weight_cache_gb: float = Field(default=100.0, gt=0, le=1e6)
+    """Limit on the size of that cache, in GB."""
     speculation: bool = True
-    """Draft the next tokens from the prompt and the answer so far. On the native backend it never changes an answer."""
+    """Draft tokens ahead, by n-grams, a draft model or MTP. On the native backend it never changes an answer."""
+    draft_model: Annotated[
+        str | None,
+        _PATH,
+        Also("-md", "--model-draft", "--spec-draft-model", "-hfd", "--hf-repo-draft", "--speculative-model"),
+    ] = Field(default=None, min_length=1)
+    """A smaller model with the same vocabulary, or a GGUF file of an MTP head, to draft tokens. Default: none."""
+    mtp: bool = True
+    """Without a draft model, draft with the model's own head for multi-token prediction, if it has one."""
+    max_draft_tokens: Annotated[int, Also("--spec-draft-n-max", "--draft-max", "--num-speculative-tokens")] = Field(
+        default=8, ge=1, le=64
+    )
+    """The most that a draft model or an MTP head drafts for a sequence in a step. It stops where more do not pay."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
     """A Jinja template, or a file that holds one, in place of the model's."""
     tool_call_parser: Annotated[str, _one_of(["auto", *FAMILIES], _TOOL_PARSERS)] = "auto"
@@ -132,6 +173,11 @@ class EngineSettings(BaseModel):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def kv_types(self) -> tuple[str, str]:
+        """Of keys, and of values."""
+        return self.cache_type_k or self.kv_cache_dtype, self.cache_type_v or self.kv_cache_dtype
 
     @property
     def loras(self) -> dict[str, str]:

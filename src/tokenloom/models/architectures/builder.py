@@ -26,11 +26,11 @@ class GraphBuilder:
         self.norm_epsilon = model.number("rms_norm_eps", 1e-6)
         if self.num_heads % self.num_kv_heads:
             raise SetupError(f"{model.name}: num_attention_heads must be a multiple of num_key_value_heads")
-        self._operations: list[Operation] = []
+        self.operations: list[Operation] = []
         self._used: set[str] = set()
 
     def add(self, operation: Operation) -> None:
-        self._operations.append(operation)
+        self.operations.append(operation)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._used.add(name)
@@ -75,4 +75,4 @@ class GraphBuilder:
                 continue
             if layer or name.startswith("lm_head."):
                 raise UnsupportedError(f"{self.model.name}: its tensor {name} is no part of this architecture")
-        return Graph(self._operations, result, head, context, logit_cap)
+        return Graph(self.operations, result, head, context, logit_cap)

@@ -25,6 +25,15 @@ class GgufNames:
 
 
 @dataclass(frozen=True)
+class MtpLayer:
+    """What is particular to a family's head for multi-token prediction. `mtp.py` has the rest."""
+
+    build: Callable[[GraphBuilder, int], None]  # adds the layer of this number, which works on "residual"
+    rename: Callable[[str, int], str] = lambda name, layer: name  # a tensor of the head, to be one of that layer
+    norm_offset: Callable[[Checkpoint], float] = lambda model: 0.0
+
+
+@dataclass(frozen=True)
 class Family:
     """One architecture. `build` raises UnsupportedError for what it would compute wrongly, and reads no weights."""
 
@@ -33,4 +42,5 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', where they differ from Llama's
     implements: tuple[str, ...] = ()  # of the settings in `particular_settings.py`
     gguf: GgufNames | None = None
+    mtp: MtpLayer | None = None
     normalize: Rewrite = lambda model: model  # turns the other spellings of published repositories into one

@@ -7,7 +7,7 @@ from those: the queries go through the keys' matrix instead, and the outputs thr
 from collections.abc import Sequence
 
 from tokenloom.models.architectures.builder import GraphBuilder
-from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.family import Family, GgufNames, MtpLayer
 from tokenloom.models.architectures.layers import (
     embedding,
     expert_weights,
@@ -34,16 +34,24 @@ def build(graph: GraphBuilder) -> Graph:
     rope = read_rope(model, model.count("qk_rope_head_dim"))
     table = embedding(graph, "residual")
     for layer in range(graph.num_layers):
-        name = f"model.layers.{layer}"
-        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
-        _latent_attention(graph, f"{name}.self_attn", layer, rope)
-        rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
-        if model.has(layer, "mlp.gate.weight"):
-            _experts(graph, f"{name}.mlp")
-        else:
-            mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+        _layer(graph, layer, rope)
     rms_norm(graph, "model.norm", "normed", "residual")
     return graph.finish("normed", lm_head(graph, table), rope.context)
+
+
+def _layer(graph: GraphBuilder, layer: int, rope: RopeParameters) -> None:
+    name = f"model.layers.{layer}"
+    rms_norm(graph, f"{name}.input_layernorm", "normed", "residual")
+    _latent_attention(graph, f"{name}.self_attn", layer, rope)
+    rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
+    if graph.model.has(layer, "mlp.gate.weight"):
+        _experts(graph, f"{name}.mlp")
+    else:
+        mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+
+
+def _mtp_layer(graph: GraphBuilder, layer: int) -> None:
+    _layer(graph, layer, read_rope(graph.model, graph.model.count("qk_rope_head_dim")))
 
 
 def _latent_attention(graph: GraphBuilder, name: str, layer: int, rope: RopeParameters) -> None:
@@ -170,6 +178,7 @@ FAMILY = Family(
         "routed_scaling_factor": 1.8,
     },
     implements=("kv_lora_rank", "n_group", "routed_scaling_factor"),
+    mtp=MtpLayer(_mtp_layer),
     gguf=GgufNames(
         ("deepseek2",),
         layer_tensors={

@@ -2,7 +2,7 @@
 
 from tokenloom.errors import SetupError
 from tokenloom.models.architectures.builder import GraphBuilder
-from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.family import Family, GgufNames, MtpLayer
 from tokenloom.models.architectures.layers import (
     MAMBA_GGUF_SETTINGS,
     MambaSizes,
@@ -48,6 +48,26 @@ def build(graph: GraphBuilder) -> Graph:
                 _experts(graph, f"{name}.mixer", layer)
     rms_norm(graph, "model.norm", "normed", "residual")
     return graph.finish("normed", lm_head(graph, table), model.count("max_position_embeddings", 4096))
+
+
+def _mtp_layer(graph: GraphBuilder, layer: int) -> None:
+    """Attention and then experts. They are two layers in the checkpoint, and one here, as in a GGUF file."""
+    name = f"model.layers.{layer}"
+    rms_norm(graph, f"{name}.norm", "normed", "residual")
+    attention(graph, f"{name}.mixer", "residual", "normed", layer=layer, rope=None, accumulate=True)
+    rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual")
+    _experts(graph, f"{name}.mixer", layer)
+
+
+def _rename_mtp(name: str, layer: int) -> str:
+    match name.split("."):
+        case ["mtp", "layers", "1", "norm", suffix]:
+            return f"model.layers.{layer}.post_attention_layernorm.{suffix}"
+        case ["mtp", "layers", "1", "final_layernorm", suffix]:
+            return f"model.layers.{layer}.shared_head.norm.{suffix}"
+        case ["mtp", "layers", "0" | "1", *rest]:
+            return ".".join([f"model.layers.{layer}", *rest])
+    return name
 
 
 def _type_by_tensors(model: Checkpoint, layer: int) -> str:
@@ -120,10 +140,12 @@ FAMILY = Family(
     defaults={"norm_topk_prob": True},
     implements=("moe_latent_size", "n_group", "routed_scaling_factor"),
     normalize=_normalize,
+    mtp=MtpLayer(_mtp_layer, _rename_mtp),
     gguf=GgufNames(
         ("nemotron_h", "nemotron_h_moe"),
         layer_tensors={
             "attn_norm": "norm",
+            "post_attention_norm": "post_attention_layernorm",  # only the MTP head has one
             "attn_output": "mixer.o_proj",
             **{f"attn_{part}": f"mixer.{part}_proj" for part in ("q", "k", "v")},
             **gguf_ssm_tensors("mixer"),

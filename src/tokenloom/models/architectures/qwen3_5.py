@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.architectures.builder import GraphBuilder
-from tokenloom.models.architectures.family import Family, GgufNames
+from tokenloom.models.architectures.family import Family, GgufNames, MtpLayer
 from tokenloom.models.architectures.layers import (
     attend,
     embedding,
@@ -27,27 +27,56 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import SIGMOID, Activate, Add, GateHeads, Graph, Linear, Router
 from tokenloom.models.rope import RopeParameters, read_rope
 
+_MTP_PARTS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
+}
+
 
 def build(graph: GraphBuilder) -> Graph:
     model = graph.model
     model.require("attn_output_gate", True)
-    offset = 0.0 if model.is_gguf else 1.0  # a norm multiplies by 1 + weight, and the converter has added the 1
     rope = read_rope(model, graph.head_size)  # for text, M-RoPE's three positions are all the same
     table = embedding(graph, "residual")
     for layer in range(graph.num_layers):
-        name = f"model.layers.{layer}"
-        rms_norm(graph, f"{name}.input_layernorm", "normed", "residual", offset=offset)
-        if _is_recurrent(graph, layer):
-            gated_delta_net(graph, f"{name}.linear_attn", "residual", "normed", accumulate=True)
-        else:
-            _gated_attention(graph, f"{name}.self_attn", layer, rope, offset)
-        rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual", offset=offset)
-        if model.has(layer, "mlp.gate.weight"):
-            _experts(graph, f"{name}.mlp")
-        else:
-            mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
-    rms_norm(graph, "model.norm", "normed", "residual", offset=offset)
+        _layer(graph, layer, rope, is_recurrent=_is_recurrent(graph, layer))
+    rms_norm(graph, "model.norm", "normed", "residual", offset=_norm_offset(model))
     return graph.finish("normed", lm_head(graph, table), rope.context)
+
+
+def _layer(graph: GraphBuilder, layer: int, rope: RopeParameters, *, is_recurrent: bool) -> None:
+    name = f"model.layers.{layer}"
+    offset = _norm_offset(graph.model)
+    rms_norm(graph, f"{name}.input_layernorm", "normed", "residual", offset=offset)
+    if is_recurrent:
+        gated_delta_net(graph, f"{name}.linear_attn", "residual", "normed", accumulate=True)
+    else:
+        _gated_attention(graph, f"{name}.self_attn", layer, rope, offset)
+    rms_norm(graph, f"{name}.post_attention_layernorm", "normed", "residual", offset=offset)
+    if graph.model.has(layer, "mlp.gate.weight"):
+        _experts(graph, f"{name}.mlp")
+    else:
+        mlp(graph, f"{name}.mlp", "residual", "normed", accumulate=True)
+
+
+def _norm_offset(model: Checkpoint) -> float:
+    """A norm multiplies by 1 + weight, and llama.cpp's converter has added the 1."""
+    return 0.0 if model.is_gguf else 1.0
+
+
+def _mtp_layer(graph: GraphBuilder, layer: int) -> None:
+    _layer(graph, layer, read_rope(graph.model, graph.head_size), is_recurrent=False)
+
+
+def _rename_mtp(name: str, layer: int) -> str:
+    match name.removeprefix("model.").split("."):
+        case ["mtp", "layers", "0", *rest]:
+            return ".".join([f"model.layers.{layer}", *rest])
+        case ["mtp", part, suffix] if part in _MTP_PARTS:
+            return f"model.layers.{layer}.{_MTP_PARTS[part]}.{suffix}"
+    return name
 
 
 def _is_recurrent(graph: GraphBuilder, layer: int) -> bool:
@@ -117,6 +146,7 @@ FAMILY = Family(
         "linear_num_value_heads": 32,
     },
     implements=("attn_output_gate",),
+    mtp=MtpLayer(_mtp_layer, _rename_mtp, _norm_offset),
     gguf=GgufNames(
         ("qwen35", "qwen35moe"),
         layer_tensors={

@@ -17,6 +17,7 @@ from tokenloom.models.weight_file import WeightFile
 
 _BUFFER_BYTES = 1 << 20
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
 _STRING = 8
 _ARRAY = 9
 _MOST_ITEMS = 1 << 23  # in one array
@@ -58,6 +59,22 @@ class _Cursor:
     def string(self) -> str:
         return self.take(self.count(_MOST_BYTES)).decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so those that lie in the buffer are cut from it directly."""
+        found: list[str] = []
+        while len(found) < count:
+            found.append(self.string())  # which refills the buffer
+            buffer = self._buffer
+            start = self.at - self._buffer_start
+            last = len(buffer) - _LENGTH.size
+            for _ in range(count - len(found)):
+                if start > last or (end := start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]) > len(buffer):
+                    break
+                found.append(buffer[start + _LENGTH.size : end].decode("utf-8", "replace"))
+                start = end
+            self.at = self._buffer_start + start
+        return found
+
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
@@ -65,6 +82,8 @@ class _Cursor:
             return self.numbers(_SCALARS[kind])[0]
         kind = self.numbers("I")[0]
         count = self.count()
+        if kind == _STRING:
+            return self.strings(count)
         return (
             list(self.numbers(_SCALARS[kind], count)) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
         )

@@ -71,6 +71,8 @@ _INNER = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
+    "nextn.shared_head_norm": "shared_head.norm",
+    **{f"nextn.{part}": part for part in ("enorm", "hnorm", "eh_proj")},
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},

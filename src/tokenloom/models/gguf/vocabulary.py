@@ -1,8 +1,9 @@
 """A tokenizer.json made from a GGUF file's metadata, which tokenizes as libllama does."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from tokenloom.errors import SetupError
 
@@ -105,16 +106,16 @@ class GgufVocabulary:
                 "pair": single,
                 "special_tokens": special,
             }
-        return json.dumps({"version": "1.0", **spec})
+        return msgspec.json.encode({"version": "1.0", **spec}).decode()
 
     def _starts_with_bos(self) -> bool:
         if self._kind == "gemma4":  # the first files said no, and the model talks nonsense without it
             return True
         return bool(self._own.get("add_bos_token", self._kind == "llama" or self._split in _START_WITH_BOS))
 
-    def _merges(self, vocab: dict[str, int]) -> list[list[str]]:
+    def _merges(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
         listed = [] if self.foreign_kind else self._list("merges", str)
-        pairs = ([merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]] for merge in listed)
+        pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in listed)
         return [pair for pair in pairs if pair[0] in vocab and pair[1] in vocab and pair[0] + pair[1] in vocab]
 
     def _character_level(self, vocab: dict[str, int]) -> dict[str, Any]:
@@ -143,7 +144,7 @@ class GgufVocabulary:
         scores = self._list("scores", float)
         ranked = sorted(vocab, key=lambda text: -scores[vocab[text]] if vocab[text] < len(scores) else 0)
         merges = [
-            [text[:cut], text[cut:]]
+            (text[:cut], text[cut:])
             for text in ranked
             for cut in range(len(text) - 1, 0, -1)
             if text[:cut] in vocab and text[cut:] in vocab

@@ -102,7 +102,8 @@ def _decay_rates(graph: GraphBuilder, name: str, heads: int) -> Tensor:
     if graph.model.is_gguf:
         return graph.vector(f"{name}.A", heads)
     logarithms = graph.vector(f"{name}.A_log", heads)
-    return computed(logarithms.name, (heads,), lambda: -np.exp(logarithms.floats()))
+    # NumPy's float32 exp rounds differently from processor to processor.
+    return computed(logarithms.name, (heads,), lambda: -np.exp(logarithms.floats(), dtype=np.float64))
 
 
 def _step_limits(model: Checkpoint) -> tuple[float, float]:

@@ -1,0 +1,118 @@
+// Rows of activations, into what a product reads.
+#pragma once
+
+namespace tokenloom {
+namespace {
+
+// What the range of the inputs has to cover. Without VNNI, x86 sums two neighbouring products in 16 bits.
+// Weights are at most 255, so those fit if the inputs, and the sum of each two, are at most 128 in size. The
+// other instruction sets keep to that too, for the sake of the same bits.
+template <class L>
+TL_INLINE Vec reach(Vec x) {
+  return L::kCodeBits > 4 ? max(abs(x), abs(x + exchange<1>(x))) : abs(x);
+}
+
+// Some blocks of inputs, and where each goes.
+template <int N>
+struct Blocks {
+  Vec low[N], high[N];
+  uint8_t* out[N];
+};
+
+// As `across_lanes`, for each vector.
+template <int N, class Join>
+TL_INLINE void across_lanes_of_each(Vec (&x)[N], const Join& join) {
+  TL_UNROLL for (Vec& own : x) own = join(own, exchange<8>(own));
+  TL_UNROLL for (Vec& own : x) own = join(own, exchange<4>(own));
+  TL_UNROLL for (Vec& own : x) own = join(own, exchange<2>(own));
+  TL_UNROLL for (Vec& own : x) own = join(own, exchange<1>(own));
+}
+
+// Leaves in the blocks what the rounding has lost. One block is a long chain in which each step waits for the
+// last, so several take each step together.
+template <class L, int N>
+TL_INLINE void quantize(Blocks<N>& blocks) {
+  constexpr float kRange = 127.0f;
+  const auto add = [](Vec a, Vec b) { return a + b; };
+  Vec largest[N], low_steps[N], high_steps[N], sums[N], second_sums[N];
+  TL_UNROLL for (int i = 0; i < N; ++i) largest[i] = max(reach<L>(blocks.low[i]), reach<L>(blocks.high[i]));
+  across_lanes_of_each(largest, [](Vec a, Vec b) { return max(a, b); });
+  float inverses[N];
+  TL_UNROLL for (int i = 0; i < N; ++i) inverses[i] =
+      first_lane(largest[i]) > 1e-30f ? kRange / first_lane(largest[i]) : 0.0f;
+  TL_UNROLL for (int i = 0; i < N; ++i) {
+    // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
+    low_steps[i] = clamp(nearest(blocks.low[i] * splat(inverses[i])), -kRange, kRange);
+    high_steps[i] = clamp(nearest(blocks.high[i] * splat(inverses[i])), -kRange, kRange);
+    sums[i] = L::kParts == 1 ? low_steps[i] + high_steps[i] : low_steps[i];
+    second_sums[i] = high_steps[i];
+  }
+  across_lanes_of_each(sums, add);
+  if constexpr (L::kParts > 1) across_lanes_of_each(second_sums, add);
+  TL_UNROLL for (int i = 0; i < N; ++i) {
+    InputBlock& block = *reinterpret_cast<InputBlock*>(blocks.out[i]);
+    const float scale = first_lane(largest[i]) * (1.0f / kRange), sum = first_lane(sums[i]);
+    block.scale = scale;
+    block.start = kSumBiasBits - L::kZero * static_cast<int32_t>(sum);
+    if constexpr (L::kParts > 1)
+      block.second_start = kSumBiasBits - L::kZero * static_cast<int32_t>(first_lane(second_sums[i]));
+    if constexpr (L::kHasMinimum) block.negated_sum = -sum * scale;
+    store_integers(low_steps[i], block.values);
+    store_integers(high_steps[i], block.values + kLanes);
+    blocks.low[i] = fma(low_steps[i], splat(-scale), blocks.low[i]);
+    blocks.high[i] = fma(high_steps[i], splat(-scale), blocks.high[i]);
+  }
+}
+
+// Calls `encode(blocks)` for each block of N rows.
+template <int N, class Encode>
+TL_INLINE void prepare_rows(const Preparation& job, int first_row, const Encode& encode) {
+  const int planes = job.high_precision ? 2 : 1;
+  for (int block = job.first_block; block < job.first_block + job.blocks; ++block) {
+    Blocks<N> blocks;
+    TL_UNROLL for (int i = 0; i < N; ++i) {
+      const float* in = job.in + (first_row + i) * job.stride + (block - job.first_block) * kBlock;
+      blocks.low[i] = load(in);
+      blocks.high[i] = load(in + kLanes);
+    }
+    if (job.norm_weight != nullptr) {
+      Vec squares[N];
+      TL_UNROLL for (int i = 0; i < N; ++i) {
+        squares[i] = fma(blocks.high[i], blocks.high[i], blocks.low[i] * blocks.low[i]);
+        blocks.low[i] = blocks.low[i] * load(job.norm_weight + block * kBlock);
+        blocks.high[i] = blocks.high[i] * load(job.norm_weight + block * kBlock + kLanes);
+      }
+      across_lanes_of_each(squares, [](Vec a, Vec b) { return a + b; });
+      TL_UNROLL for (int i = 0; i < N; ++i) job.squares[block * job.squares_stride + first_row + i] =
+          first_lane(squares[i]);
+    }
+    for (int plane = 0; plane < planes; ++plane) {
+      TL_UNROLL for (int i = 0; i < N; ++i) blocks.out[i] =
+          block_at(job.out, (first_row + i) * planes + plane, block);
+      encode(blocks);
+    }
+  }
+}
+
+template <class Encode>
+void prepare_blocks(const Preparation job, const Encode& encode) {
+  int row = 0;
+  for (; row + kFloatVecs <= job.rows; row += kFloatVecs) prepare_rows<kFloatVecs>(job, row, encode);
+  for (; row < job.rows; ++row) prepare_rows<1>(job, row, encode);
+}
+
+void prepare(const Preparation& job) {
+  if (!is_quantized(job.format)) {
+    return prepare_blocks(job, []<int N>(Blocks<N>& blocks) {
+      for (int i = 0; i < N; ++i) {
+        store(blocks.low[i], reinterpret_cast<float*>(blocks.out[i]));
+        store(blocks.high[i], reinterpret_cast<float*>(blocks.out[i]) + kLanes);
+      }
+    });
+  }
+  with_layout(job.format,
+              [&]<class L>(L) { prepare_blocks(job, [](auto& blocks) TL_LAMBDA { quantize<L>(blocks); }); });
+}
+
+}  // namespace
+}  // namespace tokenloom

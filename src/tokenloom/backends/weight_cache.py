@@ -17,7 +17,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from tokenloom.cache_folder import CacheFolder
-from tokenloom.models.weight_file import WeightFile
+from tokenloom.models.weight_file import WeightFile, version_of
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +76,12 @@ class PackedFile:
             return None
         self._folder.touch(f"{name}.record")
         with open(self._folder.path / f"{name}.weights", "rb") as file:
-            if os.fstat(file.fileno()).st_size != size:
+            status = os.fstat(file.fileno())
+            if status.st_size != size:
                 return None
             data = _mapped(file)
             # The checksum takes as long as reading it all, so a file that is known to be whole is spared it.
-            if record["whole_as"] != _version_of(file.fileno()):
+            if record["whole_as"] != list(version_of(status)):
                 if xxhash.xxh3_128_hexdigest(data.data) != record["checksum"]:
                     return None
                 self._vouch_later(name, file, record["checksum"])
@@ -103,7 +104,7 @@ class PackedFile:
     def _vouch_later(self, name: str, file: IO[bytes], checksum: str) -> None:
         """Records that the file is whole, once no power cut could damage it. On a slow disk that takes a while."""
         descriptor = os.dup(file.fileno())
-        version = _version_of(descriptor)
+        version = version_of(os.fstat(descriptor))
 
         def vouch() -> None:
             with contextlib.suppress(OSError):
@@ -113,7 +114,7 @@ class PackedFile:
 
         threading.Thread(target=vouch, name="tokenloom-sync", daemon=True).start()
 
-    def _write_record(self, name: str, checksum: str, whole_as: list[int] | None) -> None:
+    def _write_record(self, name: str, checksum: str, whole_as: tuple[int, ...] | None) -> None:
         record = {"software": self._software, "checksum": checksum, "whole_as": whole_as}
         self._folder.write(f"{name}.record", [json.dumps(record).encode()])
 
@@ -144,11 +145,6 @@ def _mapped(file: IO[bytes]) -> NDArray[np.uint8]:
     data = np.frombuffer(mapping, np.uint8)
     data[:: mmap.PAGESIZE].max()  # touches every page
     return data
-
-
-def _version_of(descriptor: int) -> list[int]:
-    status = os.fstat(descriptor)
-    return [status.st_size, status.st_mtime_ns, status.st_ino]
 
 
 def _hash(value: object) -> str:

@@ -68,12 +68,8 @@ class Scheduler:
         else:
             self._dequeue(sequence)
 
-    def schedule(self, token_budget: int) -> StepPlan:
-        """The caller has to run the plan, and `update` or `remove` each of its sequences, before it asks again."""
-        return self.assign(self.admit(), token_budget)
-
     def admit(self) -> StepPlan:
-        """The first half of `schedule`: it settles which sequences run, and gives them their pages."""
+        """The first half of planning a step: it settles which sequences run, and gives them their pages."""
         plan = StepPlan()
         self._make_room(plan)
         self._admit(plan)
@@ -90,8 +86,11 @@ class Scheduler:
         sequence.num_cached = position
         return True
 
-    def assign(self, plan: StepPlan, token_budget: int) -> StepPlan:
-        """The second half: it shares out the step's rows."""
+    def assign(self, plan: StepPlan, token_budget: int) -> None:
+        """The second half: it shares out the step's rows.
+
+        The caller has to run the plan, and `update` or `remove` each of its sequences, before it admits again.
+        """
         self._assign_tokens(plan, token_budget)
         self._fit_windows(plan)
         self._assign_drafts(plan, token_budget)
@@ -101,7 +100,6 @@ class Scheduler:
         if self.cache.layout.needs_checkpoints:
             for sequence, count in plan.num_scheduled_tokens.items():
                 self._plan_checkpoints(sequence, count)
-        return plan
 
     def update(self, sequence: ScheduledSequence, fed: list[int], result: StepResult) -> None:
         """Takes a step's result. `fed` is what the backend was given, drafts included. A finished sequence leaves."""

@@ -32,7 +32,7 @@ class WeightFile:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         status = os.fstat(self._file.fileno())
-        self._version = _version_of(status)
+        self._version = version_of(status)
         self._digest: str | None = None
         self.size = status.st_size
         self.identity = (str(path.resolve()), *self._version, status.st_ctime_ns)  # it changes if the contents do
@@ -46,7 +46,7 @@ class WeightFile:
             with self._lock:
                 self._file.seek(offset)
                 count = self._file.readinto(data.data)
-            version = _version_of(os.fstat(self._file.fileno()))
+            version = version_of(os.fstat(self._file.fileno()))
         except OSError as error:
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
         if count != size or version != self._version:
@@ -64,12 +64,13 @@ class WeightFile:
 
     def check_path(self) -> None:
         """Raises unless the path still leads to what we opened. For after a library has read the file by name."""
-        if not self.path.exists() or _version_of(self.path.stat()) != self._version:
+        if not self.path.exists() or version_of(self.path.stat()) != self._version:
             raise self._changed()
 
     def _changed(self) -> SetupError:
         return SetupError(f"{self.path} changed while it was being loaded; try again once it is whole")
 
 
-def _version_of(status: os.stat_result) -> tuple[int, int, int]:
+def version_of(status: os.stat_result) -> tuple[int, int, int]:
+    """What changes when a file is replaced or written to."""
     return status.st_size, status.st_mtime_ns, status.st_ino

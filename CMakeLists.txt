@@ -15,6 +15,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernels NB_STATIC NB_SUPPRESS_WARNINGS kernels/bindings.cpp)
+nanobind_add_module(_kernels NB_STATIC NB_SUPPRESS_WARNINGS kernels/bindings/module.cpp kernels/bindings/weights.cpp)
 target_link_libraries(_kernels PRIVATE tokenloom_kernels)
 install(TARGETS _kernels LIBRARY DESTINATION tokenloom)

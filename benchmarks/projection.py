@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from steps import fill_cache, span
 
+from tokenloom.backends.formats import choose_formats, packed_bytes
 from tokenloom.backends.native import NativeBackend, StageTimer
-from tokenloom.backends.packing import packed_bytes
 from tokenloom.backends.protocol import Capacity
 from tokenloom.backends.runtime import Cores
 from tokenloom.models.architectures import build_graph
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--python-ms", type=float, default=0.4, help="the engine's own time for a step")
     given = parser.parse_args()
     graph = build_graph(open_checkpoint(given.model))
-    size = packed_bytes(graph, given.quantization)
+    size = packed_bytes(choose_formats(graph, given.quantization))
     alone = runs_on(graph, given.quantization, 1, repeats=3)
     print("cores  rows  barriers  fewest tasks  tokens/s")
     for cores, bandwidth, barrier in given.machine or [(16, 80, 2), (64, 400, 8)]:

@@ -1,9 +1,10 @@
 option(TOKENLOOM_WERROR "Treat compiler warnings as errors" OFF)
 
 add_library(tokenloom_kernels STATIC
-  attention.cpp attention_plan.cpp cache.cpp cpu.cpp dispatch.cpp experts.cpp gguf.cpp linear.cpp lora.cpp memory.cpp
+  attention.cpp attention_plan.cpp cache.cpp cpu.cpp dispatch.cpp experts.cpp linear.cpp lora.cpp memory.cpp
   operand.cpp portable_math.cpp program.cpp recurrence.cpp router.cpp row_operations.cpp sampling.cpp
-  select.cpp sequence_operations.cpp thread_pool.cpp isa/portable.cpp)
+  select.cpp sequence_operations.cpp thread_pool.cpp formats/codes.cpp formats/stored.cpp formats/trellis.cpp
+  isa/portable.cpp)
 set_target_properties(tokenloom_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 if(NOT MSVC)  # the fallback gains little from -O3, and would take a quarter of the build
   set_source_files_properties(isa/portable.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")

@@ -1,6 +1,8 @@
 #include "cpu.h"
 
-#include "gguf.h"
+#include <array>
+
+#include "formats/stored.h"
 #include "layout.h"
 
 namespace tokenloom {
@@ -18,8 +20,13 @@ size_t prepared_block_bytes(Format format) {
 size_t panel_bytes_of(Format format, int blocks) {
   if (!is_quantized(format)) return kPanel * stored_row_bytes(format, blocks * kBlock);
   return with_layout(format, [&]<class L>(L) {
-    return size_t(blocks) * L::kBlockBytes + size_t(ceil_div(blocks, L::kRunBlocks)) * L::kFactorBytes;
+    return size_t(blocks) * L::kCodeBytes + size_t(ceil_div(blocks, L::kRunBlocks)) * L::kCodesAt;
   });
+}
+
+bool is_made_from_floats(Format format) {
+  using enum Format;
+  return std::ranges::count(std::array{kF16, kQ8_0, kQ6_K, kQ5_K, kQ4_K, kQ4_0}, format) > 0;
 }
 
 }  // namespace
@@ -41,7 +48,6 @@ Bands::Bands(int all_rows, int tasks_in_a_band, int threads) : rows(all_rows) {
 
 Packed packed_shape(int outputs, int inputs, Format format) {
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
-  require(stored_row_bytes(format, round_up(inputs, kBlock)) > 0, "the format cannot hold so many inputs");
   const int blocks = ceil_div(inputs, kBlock);
   return {format, outputs, inputs, blocks, panel_bytes_of(format, blocks), nullptr};
 }
@@ -60,9 +66,8 @@ Matrix Cpu::allocate(int outputs, int inputs, Format format) {
 
 void Cpu::pack_rows(const Source& source, const Matrix& matrix, int first, int count) {
   Packed part = matrix.packed;
-  const bool quantizes =
-      !is_quantized(source.format) && (part.format == Format::kQ8_0 || part.format == Format::kQ4_0);
-  require(part.format == source.format || quantizes, "floats become Q8_0 or Q4_0; all else keeps its format");
+  require(part.format == source.format || (!is_quantized(source.format) && is_made_from_floats(part.format)),
+          "the rows cannot be turned into this format");
   require(first >= 0 && first % kPanel == 0 && count > 0 && count <= part.outputs - first,
           "the rows are outside the matrix");
   require(matrix.is_writable, "the matrix is read-only");
@@ -70,6 +75,21 @@ void Cpu::pack_rows(const Source& source, const Matrix& matrix, int first, int c
   part.outputs = count;
   pool.each(panels_of(part),
             [&](int panel) { (is_quantized(source.format) ? repack : loops.pack)(source, part, panel); });
+}
+
+// Through a panel, so that these are by construction the values that products use.
+void Cpu::dequantize(const Source& source, int outputs, int inputs, float* out) {
+  const Packed shape = packed_shape(outputs, inputs, source.format);
+  const size_t row_bytes = stored_row_bytes(source.format, inputs);
+  const Memory panels(pool.size() * shape.panel_bytes);
+  pool.each(panels_of(shape), [&](int panel, int thread) {
+    const size_t first = size_t(panel) * kPanel;
+    Packed own = shape;
+    own.outputs = std::min(kPanel, outputs - panel * kPanel);
+    own.data = panels.as() + thread * shape.panel_bytes;
+    repack({source.format, source.data + first * row_bytes, source.grid}, own, 0);
+    loops.unpack_rows(own, 0, own.outputs, out + first * inputs);
+  });
 }
 
 void Cpu::multiply(Rows in, int count, const Packed& weights, Rows out, const ProductOptions& options) {

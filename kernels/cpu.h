@@ -86,6 +86,8 @@ class Cpu {
   Matrix allocate(int outputs, int inputs, Format format);
   // The source has `count` rows, which are whole panels from `first` on, or reach the matrix's end.
   void pack_rows(const Source& source, const Matrix& matrix, int first, int count);
+  // The values of quantized rows.
+  void dequantize(const Source& source, int outputs, int inputs, float* out);
 
   void multiply(Rows in, int count, const Packed& weights, Rows out, const ProductOptions& options);
 

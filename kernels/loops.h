@@ -24,7 +24,18 @@ constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 constexpr int kMaxTaps = 16;
 constexpr int kConvolutionChannels = 256;  // in one task, and side by side in the state
 
-enum class Format { kF32, kF16, kBF16, kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K, kMXFP4 };
+// The last five have no block in GGUF that holds their values. Their rows come as in formats/block.h.
+// clang-format off
+#define TL_QUANTIZED_FORMATS(X)                                                       \
+  X(Q8_0) X(Q5_0) X(Q4_0) X(Q2_0) X(Q1_0) X(Q5_1) X(Q4_1) X(TQ2_0) X(TQ1_0) X(MXFP4)  \
+  X(Q6_K) X(Q5_K) X(Q4_K) X(Q3_K) X(Q2_K) X(IQ4_NL) X(IQ4_XS)                         \
+  X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_M) X(IQ1_S)                 \
+  X(INT8) X(INT4) X(UINT4_G32) X(UINT4_G128) X(NVFP4)
+// clang-format on
+
+#define TL_ENUMERATOR(name) k##name,
+enum class Format { kF32, kF16, kBF16, TL_QUANTIZED_FORMATS(TL_ENUMERATOR) };
+#undef TL_ENUMERATOR
 
 // Weights in panels of kPanel outputs, padded with zeros to whole panels and blocks.
 //
@@ -42,6 +53,7 @@ struct Packed {
 struct Source {
   Format format;
   const uint8_t* data;
+  const uint8_t* grid = nullptr;  // for the formats in formats/gguf_grids.h
 };
 
 // Rows of activations, ready to be multiplied by weights of one format: [chunk][row][block of the chunk].
@@ -157,7 +169,8 @@ struct Loops {
   const char* name;
 
   void (*pack)(const Source& source, const Packed& packed, int panel);
-  void (*unpack_row)(const Packed& packed, int output, float* out);
+  // The outputs lie in one panel. Each row of `out` has room for whole blocks.
+  void (*unpack_rows)(const Packed& packed, int first, int count, float* out);
   void (*prepare)(const Preparation& preparation);
   void (*multiply)(const Product& product);
 

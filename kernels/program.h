@@ -71,6 +71,8 @@ class Program {
   void add(BufferId target, BufferId in, float factor);
   void scale(BufferId target, float factor);
   void concatenate(BufferId out, std::vector<Piece> pieces, int parts);
+  // Column k of `out` is column `columns[k]` of the input.
+  void gather(BufferId out, BufferId in, std::vector<int> columns);
   void moe(BufferId target, BufferId in, BufferId scores, MoE layer, bool accumulate,
            std::optional<FoldedNorm> norm = {});
   void lora(BufferId target, BufferId in, const Matrix& down, const Matrix& up, int lora_id);

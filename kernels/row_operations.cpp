@@ -37,7 +37,7 @@ void Program::embed(BufferId out, const Matrix& table) {
   require(width(out) == table.packed.inputs, "the embedding does not fit");
   vocabulary_ = vocabulary_ == 0 ? table.packed.outputs : std::min(vocabulary_, table.packed.outputs);
   for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
-    cpu_.loops.unpack_row(table.packed, rows_[row].token, rows(out)[row]);
+    cpu_.loops.unpack_rows(table.packed, rows_[row].token, 1, rows(out)[row]);
   });
 }
 
@@ -140,6 +140,16 @@ void Program::concatenate(BufferId out, std::vector<Piece> pieces, int parts) {
       for (const auto [source, start, size] : pieces)
         next = std::copy_n(rows(source)[row] + part * (width(source) / parts) + start, size, next);
     }
+  });
+}
+
+void Program::gather(BufferId out, BufferId in, std::vector<int> columns) {
+  require(out != in && std::ssize(columns) == width(out) &&
+              std::ranges::all_of(columns, [&](int column) { return 0 <= column && column < width(in); }),
+          "a column is outside its buffer");
+  for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
+    const float* source = rows(in)[row];
+    std::ranges::transform(columns, rows(out)[row], [&](int column) { return source[column]; });
   });
 }
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from support import families, models
 from support.families import FAMILIES, TOKENS, as_published, assert_close, edit_config
 from tokenloom import _kernels
-from tokenloom.backends.packing import packed_bytes
+from tokenloom.backends.formats import choose_formats, packed_bytes
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph
 
@@ -130,10 +130,10 @@ def test_a_converted_family_matches_transformers(family, converted, tiny_family)
 def test_mxfp4_keeps_its_size(tiny_family):
     stored, plain = (build_graph(models.checkpoint(tiny_family(name)[0])) for name in ("gpt-oss mxfp4", "gpt-oss"))
     experts = 3 * 5 * 3 * 96 * 160
-    assert packed_bytes(stored, "none") - experts * 17 // 32 == pytest.approx(
+    assert packed_bytes(choose_formats(stored, "none")) - experts * 17 // 32 == pytest.approx(
         4 * (2 * 300 * 96 + 3 * (16 * 24 + 5) * 96)
     )
-    assert packed_bytes(plain, "q8_0") < packed_bytes(plain, "none") / 3
+    assert packed_bytes(choose_formats(plain, "q8_0")) < packed_bytes(choose_formats(plain, "none")) / 3
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """GGUF files: finding them, their tokenizers, damage, and libllama as a second opinion."""
 
 import json
-import logging
 import shutil
 import struct
 from contextlib import nullcontext
@@ -17,15 +16,16 @@ from hypothesis import strategies as st
 
 from support import models
 from support.client import CAT, CHAT, TEXT, force, together
-from support.gguf_files import write_gguf
+from support.gguf_files import random_blocks, write_gguf
 from support.server import serving
 from tokenloom import LLM
 from tokenloom.backends.protocol import Capacity
 from tokenloom.cli import main
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph, gemma3
-from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint import Checkpoint, Tensor, computed
 from tokenloom.models.gguf.naming import translate
+from tokenloom.models.gguf.nvfp4 import join_nvfp4
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
 from tokenloom.text.hf_tokenizer import HfTokenizer
@@ -79,12 +79,35 @@ def test_sentencepiece_merges_by_score():
     ]
 
 
-@pytest.mark.parametrize(("kind", "widened"), [("Q5_0", False), ("F16", False), ("Q5_1", True)])
-def test_other_types_run_and_widening_is_logged(tiny, tmp_path, kind, widened, caplog):
-    with caplog.at_level(logging.WARNING, "tokenloom"):
-        got = models.logits_of(models.native(write_gguf(tiny, tmp_path / "a.gguf", kind)), TOKENS)
-    assert models.mean_kl(models.logits_of(models.native(tiny), TOKENS), got) < 0.02
-    assert (f"{kind} are widened" in caplog.text) == widened
+@pytest.mark.parametrize(("kind", "bound"), [("Q5_0", 0.02), ("F16", 1e-5), ("Q5_1", 0.02), ("Q4_1", 0.05)])
+def test_other_types_run_as_they_are(tiny, tmp_path, kind, bound):
+    backend = models.native(write_gguf(tiny, tmp_path / "a.gguf", kind))
+    assert models.mean_kl(models.logits_of(models.native(tiny), TOKENS), models.logits_of(backend, TOKENS)) < bound
+    assert "weights as stored" in backend.traits.description
+
+
+def test_quantization_narrows_an_8_bit_file(tiny, tmp_path):
+    backend = models.native(write_gguf(tiny, tmp_path / "a.gguf", "Q8_0"), "q4_k")
+    assert (
+        1e-4 < models.mean_kl(models.logits_of(models.native(tiny), TOKENS), models.logits_of(backend, TOKENS)) < 0.02
+    )
+    assert "weights quantized to q4_k" in backend.traits.description
+
+
+def test_nvfp4_takes_in_each_experts_factor():
+    data, weights = random_blocks("NVFP4", 12, 128)
+    factors = np.array([0.5, 2**-12], np.float32)
+    stack = Tensor("a.weight", "NVFP4", (2, 6, 128), lambda at, size: data.ravel()[at : at + size], 0, data.size)
+    scales = {name: computed(name, (2,), lambda: factors) for name in ("a.scale", "a.input_scale")}
+    (joined,) = join_nvfp4("model", {"a.weight": stack, **scales}).values()
+    assert joined.dtype == "NVFP4"
+    assert np.array_equal(joined.floats(), weights.reshape(2, 6, 128) * factors[:, None, None])
+
+
+def retyped(code):
+    """Gives the embeddings another type."""
+    entry = b"token_embd.weight" + struct.pack("<IQQ", 2, 96, 300)
+    return lambda data: data.replace(entry + bytes(4), entry + struct.pack("<I", code))
 
 
 def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, monkeypatch):
@@ -126,6 +149,8 @@ def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, mo
         (lambda data: b"version https://git-lfs", "not a GGUF file"),
         (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "claims"),
         (lambda data: data[:24] + struct.pack("<Q", 2**40) + data[32:], "claims"),
+        (retyped(77), "model.embed_tokens.weight, the unknown GGUF type 77; the llamacpp backend"),
+        (retyped(31), "Q4_0_4_4, which llama.cpp has dropped"),
         (lambda data: data.replace(b"llama", b"mamba"), "tokenloom[llamacpp]"),
     ],
 )

@@ -5,14 +5,16 @@ import os
 import numpy as np
 import pytest
 
-from support.gguf_files import random_blocks
+from support.gguf_files import BLOCKS, QUANTS, random_blocks
 from support.waiting import eventually
 from tokenloom import _kernels
 from tokenloom._kernels import Cpu, Format, KVFormat, ThreadPool
 from tokenloom.backends.protocol import Span, StateSpan
+from tokenloom.models.grids import grid_of
 
 every_set = pytest.mark.parametrize("name", _kernels.instruction_sets())
 FORMATS = {Format.F32: 1e-6, Format.Q8_0: 0.015, Format.Q4_0: 0.1}  # the relative error to expect
+FORMATS |= {Format.F16: 5e-4, Format.Q6_K: 0.025, Format.Q5_K: 0.045, Format.Q4_K: 0.085}
 
 
 def pack(cpu, data, stored, shape, kind):
@@ -105,20 +107,44 @@ def test_passes_over_logits(name, size):
 
 
 @every_set
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("kind", [kind for kind in QUANTS if kind != "NVFP4"])  # which is laid out anew first
 def test_stored_formats_keep_their_values(name, kind):
-    width = 480 if kind == "MXFP4" else 512  # whose blocks go in pairs, so the last is alone
+    width = 768 if BLOCKS[kind][0] > 32 else 736  # MXFP4's blocks go in pairs, so the last is alone
     data, weights = random_blocks(kind, 40, width)
-    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(9, width), np.ones((1, width), np.float32)])
-    matrix, out = cpu.allocate(40, width, Format[kind]), np.zeros((10, 64), np.float32)
+    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(29, width), np.ones((1, width), np.float32)])
+    matrix, out = cpu.allocate(40, width, Format[kind]), np.zeros((30, 64), np.float32)
     for first in (32, 0):
-        cpu.pack_rows(matrix, first, data[first : first + 32].ravel(), Format[kind])
+        cpu.pack_rows(matrix, first, data[first : first + 32].ravel(), Format[kind], grid_of(kind))
     cpu.multiply(matrix, rows, out, high_precision=True)
     assert error(out[:, :40], rows @ weights.T) < 2e-4
+    cpu.multiply(matrix, rows, out)
+    for count in range(1, 8):  # few rows read the panel as it is, and many an unpacked copy
+        cpu.multiply(matrix, rows[-count:], few := np.zeros((count, 64), np.float32))
+        assert np.array_equal(few, out[-count:])
     program, cache, stream = program_of(cpu, matrix, width)
     program.keep_wanted([stream])
     cache.reserve(_kernels.PageKind.FULL, 2)
     assert np.array_equal(program.run([Span(list(range(40)), 0, [0, 1], 40)], stream), weights)
+
+
+@pytest.mark.parametrize("kind", ["Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "IQ4_XS", "IQ4_NL", "Q5_1", "Q4_1"])
+def test_the_usual_formats_keep_their_size(kind):
+    size, length = BLOCKS[kind]
+    assert 1 <= _kernels.packed_size(64, 512, Format[kind]) / (64 * 512 // size * length) < 1.04
+
+
+@pytest.mark.parametrize("kind", [Format.Q6_K, Format.Q5_K, Format.Q4_K])
+def test_awkward_weights_are_quantized_closely(kind):
+    noise = normal(8, 300)
+    outlier = np.where(np.arange(300) == 7, 20, noise[5])
+    rows = [noise[0] * 1e-3, noise[1] * 1e4, abs(noise[2]), -abs(noise[3]), 0 * noise[4] + 0.3, outlier, 0 * noise[6]]
+    weights, cpu = np.array(rows, np.float32), Cpu(ThreadPool(1), "portable")
+    program, cache, stream = program_of(cpu, pack(cpu, weights, Format.F32, weights.shape, kind), 300)
+    program.keep_wanted([stream])
+    cache.reserve(_kernels.PageKind.FULL, 1)
+    got = program.run([Span(list(range(7)), 0, [0], 7)], stream)[:, :300]
+    assert max(map(error, got[:6], weights[:6])) < 1.3 * FORMATS[kind]
+    assert not got[6].any()
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins threads")

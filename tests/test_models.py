@@ -121,7 +121,7 @@ def test_a_real_models_unquantized_logits_match_transformers(request):
     assert np.abs(got - expected).max() < 0.1 and models.mean_kl(expected, got) < 1e-5
 
 
-@pytest.mark.parametrize(("quantization", "bound"), [("q8_0", 0.006), ("q4_0", 0.25)])
+@pytest.mark.parametrize(("quantization", "bound"), [("q8_0", 0.006), ("q4_k", 0.04), ("q4_0", 0.25)])
 def test_quantized_logits_stay_close(prose, quantization, bound):
     assert (
         1e-5 < models.mean_kl(prose[1], models.logits_of(models.native(models.SMALL, quantization), prose[0])) < bound
@@ -159,10 +159,9 @@ DAMAGE = {
     "does not match its config": configure(intermediate_size=7),
     "has no tensor model.layers.3": configure(num_hidden_layers=10**9),
     "hidden_size in the config": configure(hidden_size="wide"),
-    "EXL3 model": configure(quantization_config={"quant_method": "exl3"}),
     "model.layers.2": configure(num_hidden_layers=2),
     "final_logit_softcapping": configure(final_logit_softcapping=30.0),
-    "quantized with awq": configure(quantization_config={"quant_method": "awq"}),
+    "quantized with hqq": configure(quantization_config={"quant_method": "hqq"}),
 }
 
 

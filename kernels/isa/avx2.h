@@ -17,6 +17,7 @@ struct Ints {
   __m256i low, high;
 };
 
+TL_INLINE __m128i load_64(const void* p) { return _mm_loadl_epi64(static_cast<const __m128i*>(p)); }
 TL_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 TL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 TL_INLINE void store_128(__m128i x, void* p) { _mm_storeu_si128(static_cast<__m128i*>(p), x); }
@@ -114,9 +115,21 @@ TL_INLINE bool any_less(Vec a, Vec b) {
 using Bytes = Ints;
 
 TL_INLINE Vec load_u8(const uint8_t* p) {
-  const __m128i bytes = load_128(p);
-  const auto widen = [](__m128i eight) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(eight)); };
-  return {widen(bytes), widen(_mm_unpackhi_epi64(bytes, bytes))};
+  const auto widen = [](const void* eight) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_64(eight)));
+  };
+  return {widen(p), widen(p + 8)};
+}
+TL_INLINE Vec load_i8(const uint8_t* p) {
+  const auto widen = [](const void* eight) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_64(eight)));
+  };
+  return {widen(p), widen(p + 8)};
+}
+TL_INLINE Vec load_e5m3(const uint8_t* p) {
+  const __m256i halves = _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_128(p)), 7);
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
 }
 TL_INLINE Bytes load_bytes(const uint8_t* p) { return {load_256(p), load_256(p + 32)}; }
 TL_INLINE void store_bytes(Bytes x, uint8_t* p) { store_256(x.low, p), store_256(x.high, p + 32); }

@@ -24,6 +24,7 @@ struct Vec {
   __m512 all;
 };
 
+TL_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 TL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 
 TL_INLINE void fetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T0); }
@@ -78,8 +79,10 @@ struct Bytes {
   __m512i all;
 };
 
-TL_INLINE Vec load_u8(const uint8_t* p) {
-  return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))))};
+TL_INLINE Vec load_u8(const uint8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(load_128(p)))}; }
+TL_INLINE Vec load_i8(const uint8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(p)))}; }
+TL_INLINE Vec load_e5m3(const uint8_t* p) {
+  return {_mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_128(p)), 7))};
 }
 TL_INLINE Bytes load_bytes(const uint8_t* p) { return {_mm512_load_si512(p)}; }
 TL_INLINE void store_bytes(Bytes x, uint8_t* p) { _mm512_store_si512(p, x.all); }
@@ -89,7 +92,7 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
   return {_mm512_and_si512(x.all, _mm512_set1_epi8(mask))};
 }
 TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
-  const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+  const __m512i tables = _mm512_broadcast_i32x4(load_128(table));
   return {_mm512_shuffle_epi8(tables, indices.all)};
 }
 

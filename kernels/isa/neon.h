@@ -125,6 +125,19 @@ TL_INLINE Vec load_u8(const uint8_t* p) {
     return vcvtq_f32_u32(i % 2 ? vmovl_high_u16(wide[i / 2]) : vmovl_u16(vget_low_u16(wide[i / 2])));
   });
 }
+TL_INLINE Vec load_i8(const uint8_t* p) {
+  const auto* bytes = reinterpret_cast<const int8_t*>(p);
+  const int16x8_t wide[] = {vmovl_s8(vld1_s8(bytes)), vmovl_s8(vld1_s8(bytes + 8))};
+  return each_part([&](int i) {
+    return vcvtq_f32_s32(i % 2 ? vmovl_high_s16(wide[i / 2]) : vmovl_s16(vget_low_s16(wide[i / 2])));
+  });
+}
+TL_INLINE Vec load_e5m3(const uint8_t* p) {
+  const uint16x8_t wide[] = {vshll_n_u8(vld1_u8(p), 7), vshll_n_u8(vld1_u8(p + 8), 7)};
+  return each_part([&](int i) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(i % 2 ? vget_high_u16(wide[i / 2]) : vget_low_u16(wide[i / 2])));
+  });
+}
 TL_INLINE Bytes load_bytes(const uint8_t* p) {
   return each_part([&](int i) { return vld1q_u8(p + 16 * i); });
 }

@@ -163,6 +163,13 @@ struct Bytes {
 TL_INLINE Vec load_u8(const uint8_t* p) {
   return each_lane([&](int i) { return static_cast<float>(p[i]); });
 }
+TL_INLINE Vec load_i8(const uint8_t* p) {
+  return each_lane([&](int i) { return static_cast<float>(static_cast<int8_t>(p[i])); });
+}
+// Each byte is an f16's exponent, and the first 3 bits of its fraction.
+TL_INLINE Vec load_e5m3(const uint8_t* p) {
+  return each_lane([&](int i) { return from_f16(uint32_t{p[i]} << 7); });
+}
 TL_INLINE Bytes load_bytes(const uint8_t* p) {
   Bytes line;
   memcpy(line.at, p, kLine);

@@ -7,26 +7,30 @@
 //   kFloatRows, kFloatVecs   the shape of a register tile of floats, or of `Ints`
 #pragma once
 
+// Each builds on some of those before it.
+// clang-format off
 #include "common.h"
-// The rest build on common.h.
 #include "kv.h"
-// And attention on kv.h.
 #include "attention.h"
 #include "logits.h"
+#include "blocks.h"
 #include "matmul.h"
+#include "quantize.h"
+#include "quantize_k.h"
 #include "pack.h"
 #include "prepare.h"
 #include "recurrent.h"
 #include "rows.h"
+// clang-format on
 
 namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name,          pack,       unpack_row, prepare,          multiply,  rms_norm,
-          activate,      add_scaled, scale,      soft_cap,         rope,      store_kv,
-          prepare_query, attend,     merge,      finish_attention, convolve,  scan,
-          highest,       exp_sum,    next_above, next_contender,   apply_mask};
+  return {name,          pack,       unpack_rows, prepare,          multiply,  rms_norm,
+          activate,      add_scaled, scale,       soft_cap,         rope,      store_kv,
+          prepare_query, attend,     merge,       finish_attention, convolve,  scan,
+          highest,       exp_sum,    next_above,  next_contender,   apply_mask};
 }
 
 }  // namespace

@@ -133,31 +133,5 @@ struct Tile {
   }
 };
 
-// The codes of one group of four inputs, a byte each.
-template <class L>
-TL_INLINE Bytes codes_of(const uint8_t* block, int which_half, int group) {
-  constexpr int Bits = L::kBits;
-  const uint8_t* half = block + L::kScaleBytes + which_half * L::kHalfBytes;
-  if constexpr (Bits == 8) return load_bytes(half + group * kLine);
-  const Bytes low = bits_of(load_bytes(half + group / 2 * kLine), group % 2 * 4, 15);
-  if constexpr (L::kIsMxfp4) return look_up(kMxfp4Codes, low);
-  if constexpr (Bits == 4) return low;
-  const int bit = group * (Bits - 4);
-  return low | bits_of(load_bytes(half + (4 + bit / 8) * kLine), bit % 8 - 4, Bits == 5 ? 0x10 : 0x30);
-}
-
-// For one half of a block: its scale (0); and its minimum, or the scale of its second part (1).
-template <class L>
-TL_INLINE Vec scale_of(const uint8_t* factors, const uint8_t* block, int half, int which) {
-  if constexpr (L::kIsMxfp4) {
-    const int at = (block == factors + kLine ? 0 : kPanel) + half * kLanes;
-    return times_power_of_two(splat(1.0f), max(load_u8(factors + at) - splat(128.0f), splat(-126.0f)));
-  }
-  if constexpr (L::kFactorBytes == 0) return load_as<Format::kF16>(block, half * kLanes);
-  const int at = which * kPanel + half * kLanes;
-  const Vec steps = load_u8(block + at);
-  return (L::kHasMinimum ? steps : steps - splat(128.0f)) * load_as<Format::kF16>(factors, at);
-}
-
 }  // namespace
 }  // namespace tokenloom

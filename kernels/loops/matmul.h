@@ -39,48 +39,6 @@ class Lookahead {
   size_t bytes_;
 };
 
-// Walks the blocks of a panel where they lie.
-template <class L>
-struct PackedBlock {
-  const uint8_t* factors;
-  const uint8_t* block;
-  int index = 0;
-
-  TL_INLINE explicit PackedBlock(const uint8_t* panel) : factors(panel), block(panel + L::kFactorBytes) {}
-
-  TL_INLINE void advance() {
-    block += L::kBlockBytes;
-    if (L::kFactorBytes > 0 && ++index % L::kRunBlocks == 0) factors = block, block += L::kFactorBytes;
-  }
-  TL_INLINE Bytes codes(int half, int group) const { return codes_of<L>(block, half, group); }
-  TL_INLINE Vec scale(int half, int which) const { return scale_of<L>(factors, block, half, which); }
-  // Cancels kSumBias. A scale has at most 19 significant bits, so the product is exact.
-  TL_INLINE Vec unbias(int half, int part) const { return scale(half, part) * splat(-kSumBias); }
-};
-
-// The same, with a byte for each code and a float for each scale.
-template <class L>
-struct alignas(kLine) UnpackedBlock {
-  static constexpr int kScales = L::kHasMinimum ? 2 : L::kParts;
-  uint8_t lines[kBlock / 4][2][kLine];
-  float scales[kScales][kPanel];
-  float unbiases[L::kParts][kPanel];
-
-  TL_INLINE void fill(const PackedBlock<L>& packed) {
-    TL_UNROLL for (int half = 0; half < 2; ++half) {
-      TL_UNROLL for (int group = 0; group < kBlock / 4; ++group)
-          store_bytes(packed.codes(half, group), lines[group][half]);
-      TL_UNROLL for (int which = 0; which < kScales; ++which)
-          store(packed.scale(half, which), scales[which] + half * kLanes);
-      TL_UNROLL for (int part = 0; part < L::kParts; ++part)
-          store(packed.unbias(half, part), unbiases[part] + half * kLanes);
-    }
-  }
-  TL_INLINE Bytes codes(int half, int group) const { return load_bytes(lines[group][half]); }
-  TL_INLINE Vec scale(int half, int which) const { return load(scales[which] + half * kLanes); }
-  TL_INLINE Vec unbias(int half, int part) const { return load(unbiases[part] + half * kLanes); }
-};
-
 // The integer sums of a tile over some groups of four inputs.
 template <class D, int Groups, int Rows, int Vecs, class Codes, class Values, class Start>
 TL_INLINE void sum_by_fours(Ints (&sums)[Rows][Vecs], const Codes& codes, const Values& values,
@@ -98,19 +56,16 @@ TL_INLINE void sum_by_fours(Ints (&sums)[Rows][Vecs], const Codes& codes, const 
 }
 
 // `inputs` is the block of the tile's first row.
-template <class L, int Rows, int Vecs, class Block>
+template <class Sums, int Rows, int Vecs, class Block>
 TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, const InputBlock* inputs) {
-  using D = Dot<L::kCodeBits>;
-  constexpr int kGroups = kBlock / 4 / L::kParts;
+  using D = Dot<Sums::kCodeBits>;
+  constexpr int kGroups = kBlock / 4 / Sums::kParts;
   const auto input = [&](int r) -> const InputBlock& { return inputs[r * kChunkBlocks]; };
-  TL_UNROLL for (int part = 0; part < L::kParts; ++part) {
+  TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
     const auto codes = [&](int v, int group)
                            TL_LAMBDA { return block.codes(half + v, part * kGroups + group); };
     const auto values = [&](int r, int group) { return input(r).values + 4 * (part * kGroups + group); };
-    const auto start = [&](int r) {
-      if constexpr (L::kZero == 0) return kSumBiasBits;  // loads are what limits this loop
-      return part == 0 ? input(r).start : input(r).second_start;
-    };
+    const auto start = [&](int r) { return Sums::kHasMinimum ? kSumBiasBits : input(r).starts[part]; };
     Ints sums[Rows][Vecs];
     if constexpr (Rows > 1 && requires { D::kTakesRowsInPairs; }) {
       D::template sum_in_pairs<Rows, kGroups>(sums, codes, values, start);
@@ -129,9 +84,10 @@ TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, c
       const Vec factor = splat(input(r).scale);
       TL_UNROLL for (int v = 0; v < Vecs; ++v) tile.sums[r][v] = fma(scaled[r][v], factor, tile.sums[r][v]);
     }
-    if constexpr (L::kHasMinimum)
-      tile.add([&](int r) { return input(r).negated_sum; }, [&](int v) { return block.scale(half + v, 1); });
-    if constexpr (L::kParts > 1)
+    if constexpr (Sums::kHasMinimum)
+      tile.add([&](int r) { return input(r).negated_sums[part]; },
+               [&](int v) { return block.minimum(half + v, part); });
+    if constexpr (Sums::kParts > 1)
       forget_loads();  // there is no room to keep the inputs' scales for the next part
   }
 }
@@ -147,16 +103,17 @@ struct QuantizedTiles {
   static constexpr int kWholePanelRows = Dot<L::kCodeBits>::kWholePanelRows;
 
   template <int Rows, int Vecs>
-  static void run(const uint8_t* panel, int blocks, Prepared rows, int half, Lookahead ahead,
+  static void run(const Packed& weights, const uint8_t* panel, Prepared rows, int half, Lookahead ahead,
                   PanelSums* sums) {
+    const int blocks = weights.blocks;
     Tile<Rows, Vecs> tile;
-    PackedBlock<L> block(panel);
+    PackedBlock<L> block(panel, codebook_of(weights.format));
     for (int first = 0; first < blocks; first += kChunkBlocks, rows.data += rows.chunk_stride) {
       const auto* inputs = reinterpret_cast<const InputBlock*>(rows.data);
       for (const auto* end = inputs + lesser(kChunkBlocks, blocks - first); inputs < end;
            ++inputs, block.advance()) {
         ahead.advance();
-        add_block<L>(tile, block, half, inputs);
+        add_block<typename L::Sums>(tile, block, half, inputs);
       }
     }
     store_tile(tile, half, sums);
@@ -169,10 +126,10 @@ struct FloatTiles {
   static constexpr int kWholePanelRows = kFloatRows * kFloatVecs / 2;
 
   template <int Rows, int Vecs>
-  static void run(const uint8_t* panel, int blocks, Prepared rows, int half, Lookahead ahead,
+  static void run(const Packed& weights, const uint8_t* panel, Prepared rows, int half, Lookahead ahead,
                   PanelSums* sums) {
     Tile<Rows, Vecs> tile;
-    for (int block = 0; block < blocks; ++block) {
+    for (int block = 0; block < weights.blocks; ++block) {
       const float* inputs = reinterpret_cast<const float*>(block_at(rows, 0, block));
       ahead.advance();
       for (size_t k = 0; k < kBlock; ++k) {
@@ -208,11 +165,11 @@ void sum_packed(const Packed& weights, const uint8_t* panel, Prepared rows, int 
       constexpr int kHeight = decltype(height)::value;
       if constexpr (kHeight <= Tiles::kWholePanelRows) {
         if (passes == tiles)
-          return Tiles::template run<kHeight, 2>(panel, blocks, own, 0, share(), sums + row);
+          return Tiles::template run<kHeight, 2>(weights, panel, own, 0, share(), sums + row);
       }
       if constexpr (Tiles::kWholePanelRows < Tiles::kRows) {
         for (int half = 0; half < 2; ++half)
-          Tiles::template run<kHeight, 1>(panel, blocks, own, half, share(), sums + row);
+          Tiles::template run<kHeight, 1>(weights, panel, own, half, share(), sums + row);
       }
     });
   }
@@ -230,18 +187,18 @@ struct Destination {
 };
 
 // For whole tiles of many rows: all of them go through one chunk of the panel, and then through the next.
-template <class L>
-void sum_unpacked(const Packed& weights, const uint8_t* panel, Prepared rows, int count, Destination out,
-                  PanelSums* sums) {
-  constexpr int kRows = QuantizedTiles<L>::kRows, kVecs = QuantizedTiles<L>::kWholePanelRows == kRows ? 2 : 1;
+template <class Sums>
+void sum_unpacked(const Packed& weights, const uint8_t* panel, Unpacker<Sums> unpack, Prepared rows,
+                  int count, Destination out, PanelSums* sums) {
+  using D = Dot<Sums::kCodeBits>;
+  constexpr int kRows = D::kRows, kVecs = D::kWholePanelRows == kRows ? 2 : 1;
   const int passes = count / kRows * 2 / kVecs;
   const int lines = (static_cast<int>(weights.panel_bytes / weights.blocks / kLine) + passes) / passes;
-  UnpackedBlock<L> chunk[kChunkBlocks];
-  PackedBlock<L> packed(panel);
+  UnpackedBlock<Sums> chunk[kChunkBlocks];
   for (int first = 0; first < weights.blocks; first += kChunkBlocks) {
     const int blocks = lesser(kChunkBlocks, weights.blocks - first);
-    for (int b = 0; b < blocks; ++b, packed.advance()) chunk[b].fill(packed);
-    const uint8_t* next = packed.block - L::kFactorBytes;
+    panel = unpack(panel, codebook_of(weights.format), blocks, chunk);
+    const uint8_t* next = panel;
     const uint8_t* const last = next + weights.panel_bytes / weights.blocks * kChunkBlocks;
     for (int row = 0; row < count; row += kRows) {
       const auto* inputs = reinterpret_cast<const InputBlock*>(block_at(rows, row, first));
@@ -255,7 +212,7 @@ void sum_unpacked(const Packed& weights, const uint8_t* panel, Prepared rows, in
           for (int line = 0; line < lines && next < last; ++line, next += kLine) fetch_far(next);
           const auto* coming = reinterpret_cast<const uint8_t*>(inputs + kRows * kChunkBlocks + kRows * b);
           TL_UNROLL for (size_t at = 0; at < kRows * sizeof(InputBlock); at += kLine) fetch(coming + at);
-          add_block<L>(tile, chunk[b], half, inputs + b);
+          add_block<Sums>(tile, chunk[b], half, inputs + b);
         }
         store_tile(tile, half, sums + row);
       }
@@ -274,7 +231,7 @@ void sum_panel(const Packed& weights, const uint8_t* panel, Prepared rows, int c
   with_layout(weights.format, [&]<class L>(L) {
     constexpr int kRows = QuantizedTiles<L>::kRows, kWorthUnpacking = 24;
     const int whole = count < kWorthUnpacking ? 0 : count / kRows * kRows;
-    if (whole > 0) sum_unpacked<L>(weights, panel, rows, whole, out, sums);
+    if (whole > 0) sum_unpacked<typename L::Sums>(weights, panel, unpack_blocks<L>, rows, whole, out, sums);
     if (whole < count)
       sum_packed<QuantizedTiles<L>>(weights, panel, from_row(rows, whole), count - whole, whole == 0,
                                     sums + whole);
@@ -285,6 +242,7 @@ void multiply(const Product& product) {
   const Product job = product;  // a copy, which no store to the outputs can change
   const uint8_t* panel = job.weights->data + job.panel * job.weights->panel_bytes;
   const int planes = job.high_precision ? 2 : 1;
+  const float unit = codebook_of(job.weights->format).unit;
   alignas(kLine) PanelSums sums[kMostRows];
   for (int first = 0; first < job.count; first += kMostRows / planes) {
     const int count = lesser(kMostRows / planes, job.count - first);
@@ -295,6 +253,7 @@ void multiply(const Product& product) {
       TL_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
         Vec sum = load(sums[row * planes] + column);
         if (job.high_precision) sum = sum + load(sums[row * planes + 1] + column);
+        if (unit != 1) sum = sum * splat(unit);
         if (job.factors != nullptr) sum = sum * splat(job.factors[first + row]);
         store(job.accumulate ? load(out + column) + sum : sum, out + column);
       }

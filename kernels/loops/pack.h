@@ -1,10 +1,8 @@
-// Weights into panels, quantized on the way, and single rows back out.
+// Floats into panels, and any panel's rows back out.
 #pragma once
 
 namespace tokenloom {
 namespace {
-
-TL_INLINE size_t float_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
 
 template <size_t Bytes>
 void pack_floats(const Source& source, const Packed& packed, int panel) {
@@ -18,99 +16,25 @@ void pack_floats(const Source& source, const Packed& packed, int panel) {
   }
 }
 
-// One block of kLanes outputs, turned so that a vector holds one input's weight for each of them.
-struct Columns {
-  alignas(kLine) float values[kBlock][kLanes];
-
-  Columns(const Source& source, const Packed& packed, int first_output, int block) {
-    const size_t width = float_bytes(source.format);
-    const int present = lesser(kBlock, packed.inputs - block * kBlock);
-    alignas(kLine) float rows[kLanes][kBlock];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const size_t start = static_cast<size_t>(first_output + lane) * packed.inputs + block * kBlock;
-      // A copy, because a file need not align its tensors and the matrix may end inside the block.
-      alignas(kLine) uint8_t raw[kBlock * sizeof(float)] = {};
-      if (first_output + lane < packed.outputs) {
-        if (present * width == kLine) {
-          memcpy(raw, source.data + start * width, kLine);  // the usual case, at a size known when compiling
-        } else {
-          memcpy(raw, source.data + start * width, present * width);
-        }
-      }
-      for (int k = 0; k < kBlock; k += kLanes) store(load_as(source.format, raw, k), rows[lane] + k);
-    }
-    for (int k = 0; k < kBlock; ++k) {
-      for (int lane = 0; lane < kLanes; ++lane) values[k][lane] = rows[lane][k];
-    }
-  }
-
-  Vec operator[](int k) const { return load(values[k]); }
-};
-
-TL_INLINE Vec through_f16(Vec x) {
-  uint16_t halves[kLanes];
-  store_f16(x, halves);
-  return load_f16(halves);
-}
-
-TL_INLINE Vec inverse_or_zero(Vec x) { return if_less(abs(x), splat(1e-20f), splat(0.0f), splat(1.0f) / x); }
-
-template <int Bits>
-TL_INLINE Vec steps_of(Vec x, Vec inverse) {
-  constexpr float kZero = 1 << (Bits - 1);
-  return clamp(nearest(x * inverse), -kZero, kZero - 1);
-}
-
-// Tries several scales around the one that maps the largest weight to the longer, negative end of the range,
-// and keeps the one with the least squared error. The format is unchanged, and so is the speed of using it.
-// With only 4 bits, an error in a large weight harms the model more, so there it counts for more.
-template <int Bits>
-Vec best_scale(const Columns& columns) {
-  constexpr int kTrials = 8;
-  constexpr float kWidest = Bits == 8 ? 128.3f : 8.6f, kStride = Bits == 8 ? 0.6f : 0.2f;
-  Vec low = columns[0], high = low;
-  for (int k = 1; k < kBlock; ++k) low = min(low, columns[k]), high = max(high, columns[k]);
-  const Vec extreme = if_less(abs(low), high, high, low);
-  const Vec typical = abs(extreme) * splat(0.25f);
-  Vec best = splat(0.0f), least = splat(HUGE_VALF);
-  for (int trial = 0; trial < kTrials; ++trial) {
-    const Vec scale = through_f16(extreme * splat(-1.0f / (kWidest - kStride * static_cast<float>(trial))));
-    const Vec inverse = inverse_or_zero(scale), negated = splat(0.0f) - scale;
-    Vec error = splat(0.0f);
-    for (int k = 0; k < kBlock; ++k) {
-      const Vec miss = fma(steps_of<Bits>(columns[k], inverse), negated, columns[k]);
-      error = fma(miss * miss, Bits == 8 ? splat(1.0f) : abs(columns[k]) + typical, error);
-    }
-    best = if_less(error, least, scale, best);
-    least = min(error, least);
-  }
-  return best;
-}
-
-template <class L>
-void pack_quantized(const Source& source, const Packed& packed, int panel) {
-  constexpr int Bits = L::kBits;
-  uint8_t* out = packed.data + panel * packed.panel_bytes;
-  for (int block = 0; block < packed.blocks; ++block, out += L::kBlockBytes) {
-    for (int half = 0; half < 2; ++half) {
-      const Columns columns(source, packed, panel * kPanel + half * kLanes, block);
-      const Vec scale = best_scale<Bits>(columns), inverse = inverse_or_zero(scale);
-      store_f16(scale, reinterpret_cast<uint16_t*>(out) + half * kLanes);
-      const auto code = [&](int k) { return steps_of<Bits>(columns[k], inverse) + splat(L::kZero); };
-      const auto byte = [&](int k) { return Bits == 8 ? code(k) : fma(code(k + 4), splat(16.0f), code(k)); };
-      const auto pair = [&](int k) { return fma(byte(k + 1), splat(256.0f), byte(k)); };
-      uint8_t* line = out + kLine + half * L::kHalfBytes;
-      for (int k = 0; k < kBlock; k += 32 / Bits, line += kLine) store_words(pair(k), pair(k + 2), line);
+void pack_as_f16(const Source& source, const Packed& packed, int panel) {
+  auto* out = reinterpret_cast<uint16_t*>(packed.data + panel * packed.panel_bytes);
+  for (int block = 0; block < packed.blocks; ++block, out += kBlock * kPanel) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Columns columns(source, packed, panel * kPanel + lane, block);
+      for (int k = 0; k < kBlock; ++k) store_f16(columns[k], out + k * kPanel + lane);
     }
   }
 }
 
 void pack(const Source& source, const Packed& packed, int panel) {
-  if (packed.format == Format::kQ8_0)
-    return pack_quantized<QuantLayout<Format::kQ8_0>>(source, packed, panel);
-  if (packed.format == Format::kQ4_0)
-    return pack_quantized<QuantLayout<Format::kQ4_0>>(source, packed, panel);
-  if (packed.format == Format::kF32) return pack_floats<4>(source, packed, panel);
+  using enum Format;
+  if (packed.format == kQ8_0) return quantize_plain<LayoutOf<kQ8_0>>(source, packed, panel);
+  if (packed.format == kQ4_0) return quantize_plain<LayoutOf<kQ4_0>>(source, packed, panel);
+  if (packed.format == kQ4_K) return quantize_runs<LayoutOf<kQ4_K>>(source, packed, panel);
+  if (packed.format == kQ5_K) return quantize_runs<LayoutOf<kQ5_K>>(source, packed, panel);
+  if (packed.format == kQ6_K) return quantize_runs<LayoutOf<kQ6_K>>(source, packed, panel);
+  if (packed.format != source.format) return pack_as_f16(source, packed, panel);
+  if (packed.format == kF32) return pack_floats<4>(source, packed, panel);
   pack_floats<2>(source, packed, panel);
 }
 
@@ -120,35 +44,42 @@ TL_INLINE float element(Format format, const uint8_t* data, size_t index) {
   return lanes[index % kLanes];
 }
 
-template <class L>
-void unpack_quantized(const uint8_t* block, int blocks, int output, float* out) {
-  const int half = output / kLanes, lane = output % kLanes;
-  const uint8_t* factors = block;
-  for (int b = 0; b < blocks; ++b, block += L::kBlockBytes) {
-    if (L::kFactorBytes > 0 && b % L::kRunBlocks == 0) factors = block, block += L::kFactorBytes;
-    float scales[2][kLanes];
-    for (int which = 0; which < 2; ++which) store(scale_of<L>(factors, block, half, which), scales[which]);
-    TL_UNROLL for (int group = 0; group < kBlock / 4; ++group) {
-      const Bytes line = codes_of<L>(block, half, group);
-      uint8_t codes[kLine];
-      memcpy(codes, &line, kLine);
-      for (int k = 0; k < 4; ++k) {
-        const float scaled =
-            scales[group * L::kParts / 8][lane] * static_cast<float>(codes[4 * lane + k] - L::kZero);
-        *out++ = L::kHasMinimum ? scaled - scales[1][lane] : scaled;
+template <class Sums>
+void unpack_quantized(const Packed& packed, const uint8_t* panel, Unpacker<Sums> unpack, int zero, int first,
+                      int count, float* out) {
+  const Codebook& codebook = codebook_of(packed.format);
+  const size_t stride = size_t(packed.blocks) * kBlock;
+  UnpackedBlock<Sums> chunk[kChunkBlocks];
+  for (int index = 0; index < packed.blocks; ++index, out += kBlock) {
+    if (index % kChunkBlocks == 0)
+      panel = unpack(panel, codebook, lesser(kChunkBlocks, packed.blocks - index), chunk);
+    const UnpackedBlock<Sums>& block = chunk[index % kChunkBlocks];
+    for (int output = first; output < first + count; ++output) {
+      for (int group = 0; group < kBlock / 4; ++group) {
+        const uint8_t* codes = block.lines[group][output / kLanes] + output % kLanes * 4;
+        const auto& scales = block.scales[group * Sums::kParts / 8];
+        const float scale = scales[0][output] * codebook.unit;
+        float minimum = 0;
+        if constexpr (Sums::kHasMinimum) minimum = scales[2][output];
+        float* four = out + (output - first) * stride + 4 * group;
+        for (int k = 0; k < 4; ++k) four[k] = scale * static_cast<float>(codes[k] - zero) - minimum;
       }
     }
   }
 }
 
-void unpack_row(const Packed& packed, int output, float* out) {
-  const uint8_t* panel = packed.data + output / kPanel * packed.panel_bytes;
+void unpack_rows(const Packed& packed, int first, int count, float* out) {
+  const uint8_t* panel = packed.data + first / kPanel * packed.panel_bytes;
   if (is_quantized(packed.format)) {
-    return with_layout(packed.format,
-                       [&]<class L>(L) { unpack_quantized<L>(panel, packed.blocks, output % kPanel, out); });
+    return with_layout(packed.format, [&]<class L>(L) {
+      unpack_quantized<typename L::Sums>(packed, panel, unpack_blocks<L>, L::kZero, first % kPanel, count,
+                                         out);
+    });
   }
-  for (int k = 0; k < packed.inputs; ++k)
-    out[k] = element(packed.format, panel, size_t{kPanel} * k + output % kPanel);
+  for (int row = 0; row < count; ++row, out += packed.blocks * kBlock) {
+    for (int k = 0; k < packed.inputs; ++k)
+      out[k] = element(packed.format, panel, size_t{kPanel} * k + first % kPanel + row);
+  }
 }
 
 }  // namespace

@@ -7,9 +7,9 @@ namespace {
 // What the range of the inputs has to cover. Without VNNI, x86 sums two neighbouring products in 16 bits.
 // Weights are at most 255, so those fit if the inputs, and the sum of each two, are at most 128 in size. The
 // other instruction sets keep to that too, for the sake of the same bits.
-template <class L>
+template <class Sums>
 TL_INLINE Vec reach(Vec x) {
-  return L::kCodeBits > 4 ? max(abs(x), abs(x + exchange<1>(x))) : abs(x);
+  return Sums::kCodeBits > 4 ? max(abs(x), abs(x + exchange<1>(x))) : abs(x);
 }
 
 // Some blocks of inputs, and where each goes.
@@ -30,12 +30,13 @@ TL_INLINE void across_lanes_of_each(Vec (&x)[N], const Join& join) {
 
 // Leaves in the blocks what the rounding has lost. One block is a long chain in which each step waits for the
 // last, so several take each step together.
-template <class L, int N>
-TL_INLINE void quantize(Blocks<N>& blocks) {
+template <class Sums, int N>
+TL_INLINE void quantize(Blocks<N>& blocks, int zero) {
   constexpr float kRange = 127.0f;
   const auto add = [](Vec a, Vec b) { return a + b; };
   Vec largest[N], low_steps[N], high_steps[N], sums[N], second_sums[N];
-  TL_UNROLL for (int i = 0; i < N; ++i) largest[i] = max(reach<L>(blocks.low[i]), reach<L>(blocks.high[i]));
+  TL_UNROLL for (int i = 0; i < N; ++i) largest[i] =
+      max(reach<Sums>(blocks.low[i]), reach<Sums>(blocks.high[i]));
   across_lanes_of_each(largest, [](Vec a, Vec b) { return max(a, b); });
   float inverses[N];
   TL_UNROLL for (int i = 0; i < N; ++i) inverses[i] =
@@ -44,19 +45,23 @@ TL_INLINE void quantize(Blocks<N>& blocks) {
     // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
     low_steps[i] = clamp(nearest(blocks.low[i] * splat(inverses[i])), -kRange, kRange);
     high_steps[i] = clamp(nearest(blocks.high[i] * splat(inverses[i])), -kRange, kRange);
-    sums[i] = L::kParts == 1 ? low_steps[i] + high_steps[i] : low_steps[i];
+    sums[i] = Sums::kParts == 1 ? low_steps[i] + high_steps[i] : low_steps[i];
     second_sums[i] = high_steps[i];
   }
   across_lanes_of_each(sums, add);
-  if constexpr (L::kParts > 1) across_lanes_of_each(second_sums, add);
+  if constexpr (Sums::kParts > 1) across_lanes_of_each(second_sums, add);
   TL_UNROLL for (int i = 0; i < N; ++i) {
     InputBlock& block = *reinterpret_cast<InputBlock*>(blocks.out[i]);
-    const float scale = first_lane(largest[i]) * (1.0f / kRange), sum = first_lane(sums[i]);
+    const float scale = first_lane(largest[i]) * (1.0f / kRange);
     block.scale = scale;
-    block.start = kSumBiasBits - L::kZero * static_cast<int32_t>(sum);
-    if constexpr (L::kParts > 1)
-      block.second_start = kSumBiasBits - L::kZero * static_cast<int32_t>(first_lane(second_sums[i]));
-    if constexpr (L::kHasMinimum) block.negated_sum = -sum * scale;
+    TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
+      const float sum = first_lane(part == 0 ? sums[i] : second_sums[i]);
+      if constexpr (Sums::kHasMinimum) {
+        block.negated_sums[part] = -sum * scale;
+      } else {
+        block.starts[part] = kSumBiasBits - zero * static_cast<int32_t>(sum);
+      }
+    }
     store_integers(low_steps[i], block.values);
     store_integers(high_steps[i], block.values + kLanes);
     blocks.low[i] = fma(low_steps[i], splat(-scale), blocks.low[i]);
@@ -101,6 +106,11 @@ void prepare_blocks(const Preparation job, const Encode& encode) {
   for (; row < job.rows; ++row) prepare_rows<1>(job, row, encode);
 }
 
+template <class Sums>
+void prepare_quantized(const Preparation& job, int zero) {
+  prepare_blocks(job, [zero](auto& blocks) TL_LAMBDA { quantize<Sums>(blocks, zero); });
+}
+
 void prepare(const Preparation& job) {
   if (!is_quantized(job.format)) {
     return prepare_blocks(job, []<int N>(Blocks<N>& blocks) {
@@ -110,8 +120,7 @@ void prepare(const Preparation& job) {
       }
     });
   }
-  with_layout(job.format,
-              [&]<class L>(L) { prepare_blocks(job, [](auto& blocks) TL_LAMBDA { quantize<L>(blocks); }); });
+  with_layout(job.format, [&]<class L>(L) { prepare_quantized<typename L::Sums>(job, L::kZero); });
 }
 
 }  // namespace

@@ -11,12 +11,29 @@ MAX_TAPS: int
 MAX_ROLLBACK: int
 GREEDY_BELOW: float
 
+_Bytes = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
+_Indices = NDArray[np.int32]
 _Sampling = tuple[float, int, float, float, int, NDArray[np.int64], NDArray[np.float32]]
 _State = tuple[int, int, int, Sequence[tuple[int, int]]]
 _Span = tuple[Sequence[int], int, Sequence[int], int, int, Sequence[int], _State | None]
 
 def instruction_sets() -> list[str]: ...
 def packed_size(outputs: int, inputs: int, format: Format, /) -> int: ...
+def stored_row_bytes(format: Format, inputs: int, /) -> int: ...
+def dequantize(pool: ThreadPool, data: _Bytes, stored: Format, grid: _Bytes | None, out: _Floats) -> None: ...
+def unpack_codes(pool: ThreadPool, words: NDArray[np.uint32], bits: int, places: _Indices, out: _Bytes) -> None: ...
+def scale_codes(
+    pool: ThreadPool, codes: _Bytes, values: _Floats, groups: _Indices, scales: _Floats, zeros: _Floats, out: _Floats
+) -> None: ...
+def decode_trellis(
+    pool: ThreadPool,
+    words: NDArray[np.uint32],
+    values: _Floats,
+    input_scales: _Floats,
+    output_scales: _Floats,
+    out: _Floats,
+) -> None: ...
 def logarithm(x: float, /) -> float: ...
 def top_mass(keys: NDArray[np.float32], weights: NDArray[np.float32], mass: float, /) -> NDArray[np.int64]: ...
 
@@ -25,12 +42,34 @@ class Format(enum.Enum):
     F16 = 1
     BF16 = 2
     Q8_0 = 3
-    Q4_0 = 4
-    Q5_0 = 5
-    Q4_K = 6
-    Q5_K = 7
-    Q6_K = 8
-    MXFP4 = 9
+    Q5_0 = 4
+    Q4_0 = 5
+    Q2_0 = 6
+    Q1_0 = 7
+    Q5_1 = 8
+    Q4_1 = 9
+    TQ2_0 = 10
+    TQ1_0 = 11
+    MXFP4 = 12
+    Q6_K = 13
+    Q5_K = 14
+    Q4_K = 15
+    Q3_K = 16
+    Q2_K = 17
+    IQ4_NL = 18
+    IQ4_XS = 19
+    IQ3_S = 20
+    IQ3_XXS = 21
+    IQ2_S = 22
+    IQ2_XS = 23
+    IQ2_XXS = 24
+    IQ1_M = 25
+    IQ1_S = 26
+    INT8 = 27
+    INT4 = 28
+    UINT4_G32 = 29
+    UINT4_G128 = 30
+    NVFP4 = 31
 
 class Matrix:
     @staticmethod
@@ -49,9 +88,11 @@ class Cpu:
         self, rows: NDArray[np.float32], vocab_size: int, settings: Sequence[_Sampling]
     ) -> list[tuple[int, float]]: ...
     def pack(
-        self, data: NDArray[np.uint8], stored: Format, outputs: int, inputs: int, format: Format, /
-    ) -> NDArray[np.uint8]: ...
-    def pack_rows(self, matrix: Matrix, first: int, data: NDArray[np.uint8], stored: Format, /) -> None: ...
+        self, data: _Bytes, stored: Format, outputs: int, inputs: int, format: Format, grid: _Bytes | None = None
+    ) -> _Bytes: ...
+    def pack_rows(
+        self, matrix: Matrix, first: int, data: _Bytes, stored: Format, grid: _Bytes | None = None
+    ) -> None: ...
     def multiply(
         self,
         matrix: Matrix,
@@ -171,6 +212,7 @@ class Program:
     def gate_heads(self, target: int, gates: int, /) -> None: ...
     def add(self, target: int, source: int, factor: float, /) -> None: ...
     def scale(self, target: int, factor: float, /) -> None: ...
+    def gather(self, out: int, source: int, columns: Sequence[int], /) -> None: ...
     def concatenate(self, out: int, pieces: Sequence[Piece], parts: int, /) -> None: ...
     def moe(
         self, target: int, source: int, scores: int, layer: MoE, accumulate: bool, norm: FoldedNorm | None = None

@@ -7,7 +7,9 @@
 #include <random>
 
 #include "dispatch.h"
-#include "gguf.h"
+#include "formats/block.h"
+#include "formats/stored.h"
+#include "formats/trellis.h"
 #include "portable_math.h"
 #include "program.h"
 #include "sampling.h"
@@ -177,18 +179,68 @@ Floats run_model(const Loops& loops, const Variant& variant, int threads, int ch
 
 // With two bits of each byte clear, any data has finite scales.
 Floats run_stored(const Loops& loops, Format format) {
-  constexpr int kOutputs = 40, kInputs = 512, kRows = 29;
+  constexpr int kOutputs = 40, kInputs = 768, kRows = 29;
   std::mt19937 random(1);
-  std::vector<uint8_t> data(kOutputs * stored_row_bytes(format, kInputs));
+  std::vector<uint8_t> data(kOutputs * stored_row_bytes(format, kInputs)), grid(grid_bytes(format));
   for (uint8_t& byte : data) byte = static_cast<uint8_t>(random() & 0xbb);
+  for (uint8_t& rank : grid) rank = static_cast<uint8_t>(random() % 3);
+  if (format == Format::kNVFP4) {  // its factor has few bits
+    for (size_t at = offsetof(Block, factors); at < data.size(); at += sizeof(Block)) data[at] = 0;
+  }
   ThreadPool pool(2);
   Cpu cpu(pool, loops);
   const Matrix matrix = cpu.allocate(kOutputs, kInputs, format);
-  cpu.pack_rows({format, data.data()}, matrix, 0, kOutputs);
-  Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kInputs);
+  const Source source{format, data.data(), grid.data()};
+  cpu.pack_rows(source, matrix, 0, kOutputs);
+  Floats in = noise(kRows * kInputs, 1, 2), out(kRows * 64 + kOutputs * kInputs);
   cpu.multiply({in.data(), kInputs}, kRows, matrix.packed, {out.data(), 64}, {.high_precision = true});
-  loops.unpack_row(matrix.packed, kOutputs - 1, out.data() + kRows * 64);
+  cpu.dequantize(source, kOutputs, kInputs, out.data() + kRows * 64);
   return out;
+}
+
+// The last run of blocks ends early, inside a block.
+Floats run_quantizer(const Loops& loops, Format format) {
+  constexpr int kOutputs = 20, kInputs = 300;
+  const Floats weights = noise(kOutputs * kInputs, 0.1f, 3);
+  ThreadPool pool(1);
+  Cpu cpu(pool, loops);
+  const Matrix matrix = cpu.allocate(kOutputs, kInputs, format);
+  cpu.pack_rows({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, matrix, 0, kOutputs);
+  Floats out(kOutputs * round_up(kInputs, kBlock));
+  loops.unpack_rows(matrix.packed, 0, kOutputs, out.data());
+  return out;
+}
+
+// The decoders are the same on every instruction set. Each array has just the size needed, for the
+// sanitizers.
+Floats run_decoders(const Loops&) {
+  constexpr int kRows = 37, kCodes = 141, kSide = 128;
+  std::mt19937 random(4);
+  const auto words = [&](size_t count) {
+    std::vector<uint32_t> result(count);
+    for (uint32_t& word : result) word = static_cast<uint32_t>(random());
+    return result;
+  };
+  const Floats values = noise(65536, 1, 5), scales = noise(2 * kSide, 1, 6);
+  std::vector<int32_t> places, groups;
+  for (int k = 0; k < kCodes; ++k) places.push_back(k * 5 % kCodes), groups.push_back(k % 3);
+  ThreadPool pool(2);
+  Floats results;
+  for (int bits = 1; bits <= 8; ++bits) {
+    const int width = ceil_div(kCodes * bits, 32);
+    std::vector<uint8_t> codes(kRows * kCodes);
+    unpack_codes(pool, {words(kRows * width).data(), kRows, width, 1, kRows}, bits, places,
+                 {codes.data(), kRows, kCodes, kCodes, 1});
+    Floats scaled(kRows * kCodes), decoded(kSide * kSide);
+    const View<const float> factors{scales.data(), kRows, 3, 3, 1};
+    scale_codes(pool, {codes.data(), kRows, kCodes, kCodes, 1},
+                {{values.data(), 256}, groups, factors, factors}, {scaled.data(), kRows, kCodes, kCodes, 1});
+    const int ring_words = 8 * bits + bits % 2 * 4;
+    decode_trellis(pool, {words(64 * ring_words), values, {scales.data(), kSide}, {&scales[kSide], kSide}},
+                   decoded.data());
+    for (const Floats& part : {scaled, decoded}) results.insert(results.end(), part.begin(), part.end());
+  }
+  return results;
 }
 
 // What each pass over a row of logits gives, one after another.
@@ -252,11 +304,17 @@ int run() {
     checks.same_everywhere(model + ", in chunks,", expected,
                            [&](const Loops& loops) { return run_model(loops, variant, 3, chunk, true); });
   }
-  for (Format format :
-       {Format::kQ8_0, Format::kQ5_0, Format::kQ4_K, Format::kQ5_K, Format::kQ6_K, Format::kMXFP4}) {
+#define TL_LISTED(name) Format::k##name,
+  for (Format format : {TL_QUANTIZED_FORMATS(TL_LISTED)}) {
     const auto compute = [&](const Loops& loops) { return run_stored(loops, format); };
     checks.same_everywhere("stored format " + std::to_string(int(format)), compute(kPortableLoops), compute);
   }
+  for (Format format : {Format::kF16, Format::kQ6_K, Format::kQ5_K, Format::kQ4_K}) {
+    const auto compute = [&](const Loops& loops) { return run_quantizer(loops, format); };
+    checks.same_everywhere("floats in format " + std::to_string(int(format)), compute(kPortableLoops),
+                           compute);
+  }
+  checks.same_everywhere("decoded weights", run_decoders(kPortableLoops), run_decoders);
   checks.same_everywhere("a row of logits", run_logits(kPortableLoops), run_logits);
   return checks.failures();
 }

@@ -6,23 +6,50 @@ import gguf
 import numpy as np
 
 from tokenloom.models.folder import read_folder
+from tokenloom.models.gguf.tensor_types import TYPES
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-F16_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "MXFP4": ()}
+F16_OFFSETS = {
+    **dict.fromkeys(["Q4_K", "Q5_K", "Q4_1", "Q5_1"], (0, 2)),
+    **dict.fromkeys(["MXFP4", "NVFP4", "IQ1_M"], ()),
+    "Q6_K": (208,),
+    "Q3_K": (108,),
+    "Q2_K": (80, 82),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+}
+BLOCKS = {name: (size, length) for name, size, length in TYPES.values()}
+QUANTS = [name for name, (size, _) in BLOCKS.items() if size > 1 and name not in ("Q8_1", "Q8_K")]
+
+
+def dequantized(data, kind):
+    """By the gguf package, apart from the two types that it lacks."""
+    if kind not in ("Q1_0", "Q2_0"):
+        return gguf.dequantize(data.reshape(len(data), -1), gguf.GGMLQuantizationType[kind])
+    bits = np.unpackbits(data[..., 2:], axis=-1, bitorder="little").astype(np.float32)
+    values = 2 * bits - 1 if kind == "Q1_0" else bits[..., 0::2] + 2 * bits[..., 1::2] - 1
+    return (values * data[..., :2].copy().view(np.float16)).reshape(len(data), -1)
 
 
 def random_blocks(kind, outputs, inputs):
     """Random stored data, with the highest codes in its first row, and the weights that it stands for."""
-    rng, code = np.random.default_rng(0), gguf.GGMLQuantizationType[kind]
-    size, length = gguf.GGML_QUANT_SIZES[code]
+    rng = np.random.default_rng(0)
+    size, length = BLOCKS[kind]
     data = rng.integers(0, 256, (outputs, inputs // size, length), np.uint8)
     data[0] = 127 if kind == "Q8_0" else 255
     if kind == "MXFP4":
         data[0] = 0x77
         data[..., 0] = rng.integers(100, 125, data.shape[:2])  # most of which f16 could not hold
+    if kind == "NVFP4":
+        data[0] = 0x77
+        data[..., :4] %= 127
+    if kind == "IQ1_M":
+        data[..., 55] &= 0xAF  # the top of its factor
     for offset in F16_OFFSETS.get(kind, (0,)):
-        data[..., offset : offset + 2] = rng.normal(0, 0.01, (*data.shape[:2], 1)).astype(np.float16).view(np.uint8)
-    return data, gguf.dequantize(data.reshape(outputs, -1), code)
+        factors = rng.normal(0, 0.01, (*data.shape[:2], 1))
+        factors[-1] /= 1000  # subnormal
+        data[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    return data, dequantized(data, kind)
 
 
 def add_tokenizer(writer, folder, size):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom import _kernels
 from tokenloom.backends.packing import Weights
-from tokenloom.backends.passes import drop_unwanted_rows, fold_norms, join_products
+from tokenloom.backends.passes import drop_unwanted_rows, fold_norms, gather_inputs, join_products
 from tokenloom.models import graph as ops
 from tokenloom.models.checkpoint import Tensor
 
@@ -31,6 +31,7 @@ class Lowering:
 
     def run(self, graph: ops.Graph) -> int:
         """Returns the buffer that holds the result."""
+        graph = gather_inputs(graph, self._weights.input_order)
         for operation in drop_unwanted_rows(join_products(fold_norms(graph))).operations:
             self._add(operation)
         return self._read(graph.result)
@@ -94,6 +95,8 @@ class Lowering:
             case ops.Concatenate():
                 pieces = [_kernels.Piece(read(source), start, width) for source, start, width in op.pieces]
                 program.concatenate(write(op.out, op.heads * sum(p.width for p in op.pieces)), pieces, op.heads)
+            case ops.Gather():
+                program.gather(write(op.out, len(op.columns)), read(op.source), op.columns)
             case ops.MoE():
                 self._add_moe(op)
             case ops.LoRA():

@@ -17,11 +17,12 @@ from tokenloom.backends.lowering import KVFormats, Lowering
 from tokenloom.backends.packing import Weights
 from tokenloom.backends.passes import drop_needless_windows
 from tokenloom.backends.protocol import Capacity, Span, StepOutput, Traits
-from tokenloom.backends.runtime import Cores, current_runtime
+from tokenloom.backends.runtime import Cores
 from tokenloom.backends.weight_cache import PackedFile
 from tokenloom.cache_layout import PageKind
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.graph import CausalConv, Graph, HeadLinear, MoE, RoPE, StoreKV
+from tokenloom.thread_pool import process_pool
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class NativeBackend:
     ) -> None:
         instruction_set = choose_instruction_set(instruction_set)
         self._cores = cores = cores or Cores()
-        cpu = _kernels.Cpu(current_runtime().pool, instruction_set)
+        cpu = _kernels.Cpu(process_pool(), instruction_set)
         weights = Weights(cpu, cores, graph, quantization, progress, packed_file)
 
         context = min(capacity.context or graph.context, graph.context)

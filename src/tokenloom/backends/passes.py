@@ -1,9 +1,11 @@
 """Rewrites of a graph that make it cheaper to run, and leave its results as they are but for rounding."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import assert_never
 
 from tokenloom.models import graph as ops
+from tokenloom.models.checkpoint import Tensor
 
 
 def drop_unwanted_rows(graph: ops.Graph) -> ops.Graph:
@@ -51,6 +53,26 @@ def join_products(graph: ops.Graph) -> ops.Graph:
     return replace(graph, operations=operations)
 
 
+def gather_inputs(graph: ops.Graph, order_of: Callable[[Tensor], tuple[int, ...] | None]) -> ops.Graph:
+    """A matrix whose inputs are stored out of order, as with GPTQ's desc_act, reads a copy of its source in that order.
+
+    Its weights then keep their groups, and so their values.
+    """
+    operations: list[ops.Operation] = []
+    for op in graph.operations:
+        if not isinstance(op, ops.Linear):
+            operations.append(op)
+            continue
+        by_order: dict[tuple[int, ...] | None, dict[str, Tensor]] = {}
+        for out, matrix in op.targets.items():
+            by_order.setdefault(order_of(matrix), {})[out] = matrix
+        for order, targets in by_order.items():
+            if order is not None:
+                operations.append(ops.Gather("gathered", op.source, order))
+            operations.append(replace(op, targets=targets, source=op.source if order is None else "gathered"))
+    return replace(graph, operations=operations)
+
+
 def drop_needless_windows(graph: ops.Graph, context: int) -> ops.Graph:
     """A window as long as the context never slides, as in Phi-4-mini. Full pages can be reused at any position."""
     operations = [
@@ -92,7 +114,7 @@ def _buffers_of(op: ops.Operation) -> tuple[set[str], set[str]]:
     match op:
         case ops.Embedding() | ops.GivenRows():
             return set(), {op.out}
-        case ops.RMSNorm() | ops.HeadLinear() | ops.CausalConv():
+        case ops.RMSNorm() | ops.HeadLinear() | ops.CausalConv() | ops.Gather():
             return {op.source}, {op.out}
         case ops.Linear():
             return {op.source, *op.targets} if op.accumulate else {op.source}, set(op.targets)

@@ -1,13 +1,12 @@
 """What all the models of a process share: the cores and the memory."""
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from tokenloom._kernels import ThreadPool
 from tokenloom.backends import machine, topology
 from tokenloom.backends.ledger import MemoryLedger
+from tokenloom.thread_pool import pool_turn
 
 
 class Cores:
@@ -23,12 +22,10 @@ class Cores:
 
 
 class Runtime:
-    """One thread pool and one ledger. Two pools would spin on the same cores, and slow each other many times over."""
+    """The ledger of the memory, and the turns that models take on the thread pool."""
 
     def __init__(self) -> None:
         self.memory = MemoryLedger()
-        self.pool = ThreadPool(1)
-        self._turn = threading.Lock()
         self._cores: Cores | None = None  # whose shape the pool has
 
     @contextmanager
@@ -37,15 +34,15 @@ class Runtime:
 
         Nothing of a request's or an operator's runs inside, so a hung processor never holds up another model.
         """
-        with self._turn:
+        with pool_turn() as pool:
             if cores is not None and cores is not self._cores:
                 self._cores = None  # in case threads cannot be made
-                self.pool.resize(cores.threads, cores.placement)
+                pool.resize(cores.threads, cores.placement)
                 self._cores = cores
             yield
 
 
-_runtimes: dict[int, Runtime] = {}  # by process, since a forked child has none of its parent's threads
+_runtimes: dict[int, Runtime] = {}  # by process, as the pool is
 
 
 def current_runtime() -> Runtime:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom._kernels import Format, dequantize
 from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.models.grids import grid_of
 from tokenloom.models.weight_file import WeightFile
+from tokenloom.thread_pool import pool_turn
 
 FLOATS = ("F32", "F16", "BF16")
 _MAX_FLOAT = float(np.finfo(np.float32).max)
-_NUMBERS = ("F8", "F64", "I", "U", "BOOL", "C64", "F4", "F6")  # safetensors' other types, by how their names begin
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,9 @@ class Tensor:
     num_bytes: int
     whole_rows: int = 0  # if it is cut from a larger tensor of that name, that one's rows
     picked_rows: Sequence[int] = ()  # and which of them it has
+    origin: str = ""  # the format that `source` decodes, such as GPTQ
+    input_order: Callable[[], NDArray[np.int32]] | None = None  # each stored column's input, if they are out of order
+    trimmed: "Callable[[tuple[int, ...]], Tensor | None] | None" = None  # in a shape that it may have been padded from
 
     @property
     def size(self) -> int:
@@ -68,8 +73,8 @@ class Tensor:
     def transposed(self) -> "Tensor":
         """Quantized blocks run along rows, so a quantized matrix becomes floats."""
         outputs, inputs = self.shape
-        if self.dtype not in FLOATS:
-            return computed(self.name, (inputs, outputs), lambda: self.floats().T)
+        if self.dtype not in FLOATS or self.origin:
+            return replace(computed(self.name, (inputs, outputs), lambda: self.floats().T), origin=self.origin)
         element = np.uint32 if self.dtype == "F32" else np.uint16
         source = _slicing(lambda: self.read().view(element).reshape(self.shape).T)
         return Tensor(self.name, self.dtype, (inputs, outputs), source, 0, self.num_bytes)
@@ -77,12 +82,13 @@ class Tensor:
     def floats(self) -> NDArray[np.float32]:
         data = self.read()
         if self.dtype not in FLOATS:
-            import gguf
-
-            values = gguf.dequantize(
-                data.reshape(self.size // self.shape[-1], -1), gguf.GGMLQuantizationType[self.dtype]
-            )
-            return np.ascontiguousarray(values, np.float32).reshape(self.shape)
+            values = np.empty((self.size // self.shape[-1], self.shape[-1]), np.float32)
+            grid = grid_of(self.dtype)
+            with pool_turn() as pool:
+                dequantize(pool, data, Format[self.dtype], grid, values)
+            if self.input_order is not None:
+                values = values.take(np.argsort(self.input_order()), axis=1)
+            return values.reshape(self.shape)
         if self.dtype == "BF16":
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
         return data.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32).reshape(self.shape)
@@ -132,10 +138,15 @@ class Checkpoint:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise SetupError(f"{self.name} is incomplete: it has no tensor {name}")
+        if tensor.dtype not in Format.__members__:
+            if self.is_gguf:
+                raise UnsupportedError(f"{self.name}: the native backend lacks the type of {name}, {tensor.dtype}")
+            raise SetupError(f"{self.name} holds {name} in {tensor.dtype}, which no quantization_config accounts for")
         if tensor.shape != shape:
-            raise SetupError(f"{self.name} does not match its config: {name} is {tensor.shape}, not {shape}")
-        if tensor.dtype.startswith(_NUMBERS) and not tensor.dtype.startswith("IQ"):
-            raise SetupError(f"{self.name} holds {tensor.dtype} weights, which are not supported; use bf16, f16 or f32")
+            trimmed = tensor.trimmed(shape) if tensor.trimmed else None
+            if trimmed is None:
+                raise SetupError(f"{self.name} does not match its config: {name} is {tensor.shape}, not {shape}")
+            return replace(trimmed, name=name)
         return tensor
 
     def count(self, key: str, default: int | None = None) -> int:

@@ -1,6 +1,7 @@
 """Reads a folder in the layout of transformers, with safetensors weights."""
 
 import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.errors import SetupError
 from tokenloom.files import read_json, read_text
 from tokenloom.models.checkpoint import Checkpoint, Tensor
-from tokenloom.models.mxfp4 import join_mxfp4
+from tokenloom.models.quantized import join_quantized
 from tokenloom.models.weight_file import WeightFile
 
-_INSTEAD = "use the original safetensors model, or a GGUF file of it"
+INDEX = "model.safetensors.index.json"
 
 
 def is_complete(folder: Path) -> bool:
@@ -24,21 +25,11 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SetupError(f"{name} is not a model: it has no config.json")
     config = read_json(folder / "config.json")
-    stated = config.get("quantization_config") or {}
-    method = str(stated.get("quant_method", "an unknown method") if isinstance(stated, dict) else stated)
-    if method.startswith("exl"):
-        raise SetupError(f"{name} is an {method.upper()} model for ExLlama, which is not supported; {_INSTEAD}")
-    if stated and method != "mxfp4":
-        raise SetupError(f"{name} is quantized with {method}, which is not supported; {_INSTEAD}")
     files = tuple(WeightFile(path) for path in _weight_files(folder))
     if not files:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
-    if method == "mxfp4":
-        tensors = join_mxfp4(name, tensors)
-    for method, ending in (("EXL2", ".q_weight"), ("EXL3", ".trellis")):
-        if any(key.endswith(ending) for key in tensors):
-            raise SetupError(f"{name} is an {method} model for ExLlama, which is not supported; {_INSTEAD}")
+    tensors = join_quantized(name, _quantization_config(folder, config), tensors)
     if not (folder / "tokenizer.json").exists():
         raise SetupError(f"{name} has no tokenizer.json")
     tokenizer = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
@@ -81,13 +72,31 @@ def read_safetensors(file: WeightFile) -> dict[str, Tensor]:
     return tensors
 
 
+def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
+    """AutoGPTQ and AutoAWQ once kept it in files of their own."""
+    for holder in (config, config.get("text_config")):
+        if isinstance(holder, dict) and holder.get("quantization_config"):
+            return holder["quantization_config"]
+    for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+        if settings := read_json(folder / name):
+            return {"quant_method": method, **settings}
+    return None
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
-    if isinstance(shards, dict):
-        return [folder / name for name in sorted({Path(str(shard)).name for shard in shards.values()})]
-    return sorted(folder.glob("*.safetensors"))
+    present = [file.name for file in folder.glob("*.safetensors")]
+    return [folder / name for name in weight_names(present, read_json(folder / INDEX))]
+
+
+def weight_names(present: Collection[str], index: Mapping[str, Any]) -> list[str]:
+    """Which of a folder's files hold the model, from their names and its index."""
+    if "model.safetensors" in present:
+        return ["model.safetensors"]
+    listed = index.get("weight_map")
+    shards = {Path(str(shard)).name for shard in listed.values()} if isinstance(listed, dict) else set()
+    found = {name for name in present if name.endswith(".safetensors") and "/" not in name}
+    # Quantizers often copy the index of the original model, which lists none of their files.
+    return sorted(shards if shards & found or not found else found)
 
 
 def _templates(folder: Path, inline: Any) -> dict[str, str]:

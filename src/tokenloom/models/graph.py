@@ -257,6 +257,15 @@ class Concatenate:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """The source's columns in another order. Lowering places it, before a matrix that stores them so."""
+
+    out: str
+    source: str
+    columns: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Router:
     """How a row's scores choose its `active` experts, and weigh them."""
 
@@ -335,6 +344,7 @@ Operation = (
     | Add
     | Scale
     | Concatenate
+    | Gather
     | MoE
     | LoRA
     | KeepWanted

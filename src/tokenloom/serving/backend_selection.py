@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from tokenloom.backends.extras import require_extra
+from tokenloom.backends.formats import choose_formats, packed_bytes
 from tokenloom.backends.machine import may_have_gpu
 from tokenloom.backends.native import NativeBackend, check_limits
-from tokenloom.backends.packing import packed_bytes
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.backends.runtime import Cores, current_runtime
 from tokenloom.backends.weight_cache import LEAST_CACHED_BYTES, PackedFile, remembered_digest, size_limit
@@ -90,7 +90,7 @@ def _plan_native(
     graph: Graph, sources: list[Checkpoint], settings: EngineSettings, folder: CacheFolder | None, reason: str
 ) -> BackendPlan:
     quantization = settings.quantization or ("none" if sources[0].is_gguf else "q8_0")
-    size = packed_bytes(graph, quantization)
+    size = packed_bytes(choose_formats(graph, quantization))
     if size < LEAST_CACHED_BYTES:
         folder = None
 

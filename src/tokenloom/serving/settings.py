@@ -67,7 +67,7 @@ class EngineSettings(BaseModel):
     """The name that clients see. Default: the model's id."""
     backend: Literal["auto", "native", "torch", "llamacpp"] = "auto"
     """What runs the model."""
-    quantization: Annotated[Literal["q8_0", "q4_0", "none"] | None, _LOWER_CASE] = None
+    quantization: Annotated[Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _LOWER_CASE] = None
     """The format that weights are turned into as they load. Default: q8_0; a GGUF file as it is."""
     threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.gguf.container import read_parts
 from tokenloom.models.gguf.naming import translate
+from tokenloom.models.gguf.nvfp4 import join_nvfp4
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 
 _SAMPLING = {
@@ -20,7 +21,7 @@ _SAMPLING = {
 def read_gguf(name: str, path: Path) -> Checkpoint:
     files, metadata, tensors = read_parts(path)
     vocabulary = GgufVocabulary(name, metadata)
-    config, tensors, unknown_keys = translate(metadata, tensors)
+    config, tensors, unknown_keys = translate(metadata, join_nvfp4(name, tensors))
     templates = {
         "default": metadata.get("tokenizer.chat_template"),
         "tool_use": metadata.get("tokenizer.chat_template.tool_use"),

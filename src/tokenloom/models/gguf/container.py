@@ -8,10 +8,9 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Tensor
+from tokenloom.models.gguf.tensor_types import DROPPED_TYPES, TYPES
 from tokenloom.models.split_files import PART, count_parts
 from tokenloom.models.weight_file import WeightFile
 
@@ -131,10 +130,12 @@ def _read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
     start = -(-cursor.at // alignment) * alignment
     tensors = {}
     for name, shape, code, offset in listed:
-        kind = GGMLQuantizationType(code)
-        block, block_bytes = GGML_QUANT_SIZES[kind]
+        if code in DROPPED_TYPES:
+            raise SetupError(f"{file.path} is in {DROPPED_TYPES[code]}, which llama.cpp has dropped; use its Q4_0 file")
+        # How long a tensor of an unknown type is, is unknown too. A newer libllama may still run it.
+        dtype, block, block_bytes = TYPES.get(code, (f"the unknown GGUF type {code}", 1, 0))
         length = math.prod(shape) // block * block_bytes
-        if shape[-1] % block or length == 0 or start + offset + length > file.size:
+        if shape[-1] % block or 0 in shape or max(shape) >= 2**31 or start + offset + length > file.size:
             raise ValueError(f"the tensor {name[:80]!r} of shape {shape} does not fit in its {file.size} bytes")
-        tensors[name] = Tensor(name, kind.name, shape, file.read, start + offset, length)
+        tensors[name] = Tensor(name, dtype, shape, file.read, start + offset, length)
     return metadata, tensors

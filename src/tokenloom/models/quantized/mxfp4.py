@@ -1,12 +1,10 @@
 """MXFP4 weights as safetensors hold them, presented in GGUF's layout, which the kernels read."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Tensor
+from tokenloom.models.quantized.parts import Parts
 
 _BLOCK = 32  # values
 _CODE_BYTES = 16
@@ -14,20 +12,18 @@ _BLOCK_BYTES = 1 + _CODE_BYTES
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
-def join_mxfp4(model_name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def join_mxfp4(parts: Parts) -> None:
     """Each pair of X_blocks and X_scales becomes one tensor X."""
-    joined = dict(tensors)
-    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
-        codes = joined.pop(f"{name}_blocks")
-        scales = joined.pop(f"{name}_scales", None)
-        fits = scales is not None and scales.shape and codes.shape == (*scales.shape, _CODE_BYTES)
-        if scales is None or not fits or {codes.dtype, scales.dtype} != {"U8"}:
-            raise SetupError(f"{model_name} is corrupt: {name}_blocks has no {name}_scales that fits it")
-        joined[name] = _joined(name, codes, scales)
-    return joined
+    for name in parts.prefixes("_blocks"):
+        scales = parts.take_any_shape(f"{name}_scales", ("U8",))
+        if not scales.shape:
+            raise parts.corrupt(scales.name, "is a single number")
+        parts.put(mxfp4_tensor(name, parts.take(f"{name}_blocks", ("U8",), *scales.shape, _CODE_BYTES), scales))
 
 
-def _joined(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+def mxfp4_tensor(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+    """`codes` has 16 bytes for each of `scales`."""
+
     def read(offset: int, size: int) -> NDArray[np.uint8]:
         first = offset // _BLOCK_BYTES
         count = size // _BLOCK_BYTES

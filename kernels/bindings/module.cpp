@@ -1,29 +1,14 @@
 // The Python module. src/tokenloom/_kernels.pyi declares the same names.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "dispatch.h"
-#include "gguf.h"
-#include "portable_math.h"
-#include "program.h"
-#include "sampling.h"
-#include "select.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "../dispatch.h"
+#include "../portable_math.h"
+#include "../program.h"
+#include "../sampling.h"
+#include "../select.h"
+#include "arrays.h"
 
 namespace tokenloom {
 namespace {
 
-template <class T, size_t Dimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Values = Array<const float>;
-using Mask = Array<const uint32_t>;
 using Tokens = Array<const int64_t>;
 using SamplingTuple = std::tuple<double, int, double, double, uint64_t, Tokens, Values>;
 using Ids = std::vector<int32_t>;
@@ -42,50 +27,6 @@ nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<
 auto to_numpy(std::vector<int64_t> indices) {
   const size_t count = indices.size();
   return to_numpy(std::move(indices), {count});
-}
-
-std::span<const float> span_of(const Values& values) { return {values.data(), values.size()}; }
-int length(size_t size) { return static_cast<int>(size); }
-
-void pack_rows(Cpu& cpu, const Matrix& matrix, int first, Array<const uint8_t> data, Format stored) {
-  const size_t row_bytes = stored_row_bytes(stored, matrix.packed.inputs);
-  require(row_bytes > 0 && data.size() % row_bytes == 0, "the data does not fit the shape");
-  nb::gil_scoped_release released;
-  cpu.pack_rows({stored, data.data()}, matrix, first, length(data.size() / row_bytes));
-}
-
-// The rows as a packed matrix of their own, for a file.
-auto pack(Cpu& cpu, Array<const uint8_t> data, Format stored, int outputs, int inputs, Format format) {
-  Packed packed = packed_shape(outputs, inputs, format);
-  auto* memory = new Memory(bytes_of(packed));
-  const nb::capsule owner(memory, [](void* p) noexcept { delete static_cast<Memory*>(p); });
-  packed.data = memory->as();
-  pack_rows(cpu, {packed, nullptr}, 0, data, stored);
-  return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes_of(packed)}, owner);
-}
-
-Matrix matrix_over(Array<const uint8_t> data, int outputs, int inputs, Format format) {
-  Packed packed = packed_shape(outputs, inputs, format);
-  require(data.size() == bytes_of(packed) && reinterpret_cast<uintptr_t>(data.data()) % 64 == 0,
-          "the data does not fit the shape, or is not aligned");
-  packed.data = const_cast<uint8_t*>(data.data());
-  return {packed, std::make_shared<Array<const uint8_t>>(data), false};
-}
-
-void multiply(Cpu& cpu, const Matrix& matrix, Array<const float, 2> in, Array<float, 2> out,
-              bool high_precision, std::optional<Mask> allowed, float soft_cap) {
-  const int panels = panels_of(matrix.packed);
-  require(length(in.shape(1)) == matrix.packed.blocks * kBlock, "inputs must be padded to whole blocks");
-  require(out.shape(0) == in.shape(0) && length(out.shape(1)) == panels * kPanel,
-          "outputs must fill whole panels");
-  require(!allowed || length(allowed->size()) == panels, "the mask does not fit the outputs");
-  nb::gil_scoped_release released;
-  cpu.multiply({const_cast<float*>(in.data()), in.shape(1)}, length(in.shape(0)), matrix.packed,
-               {out.data(), out.shape(1)},
-               {.high_precision = high_precision,
-                .allowed = allowed ? allowed->data() : nullptr,
-                .soft_cap = soft_cap});
-  cpu.pool.rest();
 }
 
 Sampling sampling_of(const SamplingTuple& tuple, int vocab_size) {
@@ -161,48 +102,6 @@ void bind_struct(nb::module_& m, const char* name) {
                              [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; });
 }
 
-void bind_matrices(nb::module_& m) {
-  m.attr("PANEL") = kPanel;
-  m.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const Loops* loops : usable_loops()) names.emplace_back(loops->name);
-    return names;
-  });
-  nb::enum_<Format>(m, "Format")
-      .value("F32", Format::kF32)
-      .value("F16", Format::kF16)
-      .value("BF16", Format::kBF16)
-      .value("Q8_0", Format::kQ8_0)
-      .value("Q4_0", Format::kQ4_0)
-      .value("Q5_0", Format::kQ5_0)
-      .value("Q4_K", Format::kQ4_K)
-      .value("Q5_K", Format::kQ5_K)
-      .value("Q6_K", Format::kQ6_K)
-      .value("MXFP4", Format::kMXFP4);
-  m.def("packed_size", [](int outputs, int inputs, Format format) {
-    return bytes_of(packed_shape(outputs, inputs, format));
-  });
-  nb::class_<Matrix>(m, "Matrix")
-      .def_static("over", matrix_over, "data"_a.noconvert(), "outputs"_a, "inputs"_a, "format"_a)
-      .def_prop_ro("outputs", [](const Matrix& matrix) { return matrix.packed.outputs; });
-  nb::class_<ThreadPool>(m, "ThreadPool")
-      .def(nb::init<int>())
-      .def("resize", &ThreadPool::resize, "threads"_a, "placement"_a = Placement());
-  nb::class_<Cpu>(m, "Cpu")
-      .def(
-          "__init__",
-          [](Cpu* cpu, ThreadPool& pool, const std::string& name) {
-            new (cpu) Cpu(pool, loops_called(name));
-          },
-          nb::keep_alive<1, 2>())
-      .def("allocate", &Cpu::allocate)
-      .def("pack", pack)
-      .def("pack_rows", pack_rows)
-      .def("sample", sample_rows, "rows"_a.noconvert(), "vocab_size"_a, "settings"_a)
-      .def("multiply", multiply, "matrix"_a, "rows"_a, "out"_a.noconvert(), "high_precision"_a = false,
-           "allowed"_a = nb::none(), "soft_cap"_a = 0.0f);
-}
-
 void bind_cache(nb::module_& m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
@@ -259,6 +158,7 @@ void bind_program(nb::module_& m) {
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("concatenate", &Program::concatenate)
+      .def("gather", &Program::gather)
       .def("moe", &Program::moe, "target"_a, "source"_a, "scores"_a, "layer"_a, "accumulate"_a,
            "norm"_a = nb::none())
       .def("lora", &Program::lora)
@@ -274,7 +174,8 @@ void bind_program(nb::module_& m) {
 }
 
 // These take microseconds, so they keep the GIL: getting it back could take far longer.
-void bind_sampling(nb::module_& m) {
+void bind_sampling(nb::module_& m, nb::class_<Cpu>& cpu) {
+  cpu.def("sample", sample_rows, "rows"_a.noconvert(), "vocab_size"_a, "settings"_a);
   nb::class_<Loops>(m, "LogitKernels")
       .def_static("on", &loops_called, nb::rv_policy::reference)
       .def("highest", [](const Loops& loops,
@@ -328,9 +229,10 @@ void bind_sampling(nb::module_& m) {
 }  // namespace tokenloom
 
 NB_MODULE(_kernels, m) {
-  nb::set_leak_warnings(false);  // a model may still be in use by a daemon thread when Python exits
-  tokenloom::bind_matrices(m);
+  nanobind::set_leak_warnings(false);  // a model may still be in use by a daemon thread when Python exits
+  auto cpu = tokenloom::bind_matrices(m);
+  tokenloom::bind_decoders(m);
   tokenloom::bind_cache(m);
   tokenloom::bind_program(m);
-  tokenloom::bind_sampling(m);
+  tokenloom::bind_sampling(m, cpu);
 }

@@ -1,0 +1,83 @@
+"""GPTQ. `qweight` is packed along the inputs and `qzeros` along the outputs; `g_idx` has each input's group."""
+
+import math
+
+import numpy as np
+
+from tokenloom.models.checkpoint import Tensor
+from tokenloom.models.quantized.blocks import IntegerMatrix, integer_tensor
+from tokenloom.models.quantized.codes import Codes, Floats, Indices, array, columns, in_order, unpack
+from tokenloom.models.quantized.parts import SCALE_TYPES, Parts
+
+_ONE_IN_EACH_CODE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+
+
+def join_gptq(parts: Parts) -> None:
+    settings = parts.settings
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
+        raise parts.unsupported(f"in the {'marlin' if layout == 'gptq' else layout} layout")
+    if (word := settings.get("pack_dtype", "int32")) != "int32":
+        raise parts.unsupported(f"in words of {word}")
+    for module in parts.prefixes(".qweight"):
+        parts.put(_matrix(parts, module, stores_zero_less_one=layout == "gptq"))
+
+
+def stated_group_size(parts: Parts, name: str, inputs: int, groups: int) -> int:
+    """The config's, which a last group may fall short of. Single matrices may have their own."""
+    stated = parts.settings.get("group_size")
+    if type(stated) is int and stated > 0 and math.ceil(inputs / stated) == groups:
+        return min(stated, inputs)
+    if inputs % groups:
+        raise parts.corrupt(name, f"has {groups} groups for {inputs} inputs")
+    return inputs // groups
+
+
+def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
+    name = f"{module}.weight"
+    words = parts.take(f"{module}.qweight", ("I32",), None, None)
+    outputs = words.shape[1]
+    scales = parts.take(f"{module}.scales", SCALE_TYPES, None, outputs)
+    zeros = parts.take(f"{module}.qzeros", ("I32",), scales.shape[0], None)
+    bits, rest = divmod(zeros.shape[1] * 32, outputs)  # the config's `dynamic` may give a matrix its own
+    if rest or not 1 < bits <= 8 or words.shape[0] * 32 % bits:
+        raise parts.corrupt(zeros.name, f"has the shape {zeros.shape}, which does not fit {outputs} outputs")
+    if bits not in (2, 3, 4, 8):
+        raise parts.unsupported(f"in {bits} bits")
+    inputs = words.shape[0] * 32 // bits
+    group_size = stated_group_size(parts, scales.name, inputs, scales.shape[0])
+    groups = parts.optional(f"{module}.g_idx", ("I32",), inputs)
+    is_reordered = parts.settings.get("desc_act", True) or parts.settings.get("dynamic")
+    is_symmetric = parts.settings.get("sym") is True and not parts.settings.get("dynamic")
+
+    def read_zeros(first: int, count: int) -> Codes:
+        stored = array(zeros, np.uint32)
+        if stores_zero_less_one and bits != 3:  # taken from whole words, so a zero of 0 borrowed from the next
+            stored += np.uint32(_ONE_IN_EACH_CODE[bits])
+        values = unpack(stored, bits, in_order(outputs)).T[first : first + count]
+        return (values + 1) % 8 if stores_zero_less_one and bits == 3 else values
+
+    def read_codes(first: int, count: int, places: Indices) -> Codes:
+        """It also checks the two things that the config is believed about before any weight is read."""
+        if is_symmetric and (read_zeros(first, count) != 2 ** (bits - 1)).any():
+            raise parts.corrupt(zeros.name, "does not fit the config's sym and checkpoint_format")
+        if groups and not is_reordered and (array(groups, np.int32) != in_order(inputs) // group_size).any():
+            raise parts.corrupt(groups.name, "is out of order, though the config's desc_act is false")
+        return unpack(columns(words, np.uint32, first, count).T, bits, places)
+
+    def read_scales(first: int, count: int) -> Floats:
+        return scales.floats().T[first : first + count]
+
+    matrix = IntegerMatrix(
+        name,
+        "GPTQ",
+        outputs,
+        inputs,
+        bits,
+        group_size,
+        read_codes,
+        read_scales,
+        None if is_symmetric else read_zeros,
+        (lambda: array(groups, np.int32)) if groups and is_reordered else None,
+    )
+    return integer_tensor(parts, matrix)

@@ -146,11 +146,14 @@ constexpr const Codebook& codebook_of(Format format) {
 }
 
 // All that a product's arithmetic depends on. Layouts that agree on it share the loops that read no panel.
-template <int CodeBits, int Parts, bool HasMinimum>
+//
+// Without VNNI, x86 sums products in 16 bits. `reach` in loops/prepare.h sees to it that WordGroups groups of
+// them fit, and the other instruction sets round their inputs in the same way, for the sake of the same bits.
+template <int CodeBits, int WordGroups, int Parts, int Minimums>
 struct Arithmetic {
-  static constexpr int kCodeBits = CodeBits;  // what the sums have to leave room for: 4, 6 or 8
-  static constexpr int kParts = Parts;
-  static constexpr bool kHasMinimum = HasMinimum;
+  static constexpr int kCodeBits = CodeBits;  // 4, 6 or 8; with 8 the zero is 128
+  static constexpr int kWordGroups = WordGroups;
+  static constexpr int kParts = Parts, kMinimums = Minimums;  // in a block
 };
 
 template <Layout Of>
@@ -159,8 +162,11 @@ struct QuantLayout {
   static constexpr Steps kSteps = Of.steps;
   static constexpr Minimum kMinimum = Of.minimum;
   static constexpr bool kHasMinimum = kMinimum != Minimum::kNone, kLooksUp = Of.looks_up;
-  static constexpr int kCodeBits = kZero == 128 ? 8 : kBits > 4 || kLooksUp ? 6 : 4;
-  using Sums = Arithmetic<kCodeBits, kParts, kHasMinimum>;
+  // Such small codes can be multiplied by their steps and still be bytes, which leaves a block one scale.
+  static constexpr bool kStepsAreInCodes = kSteps == Steps::kNibbles;
+  static constexpr int kCodeBits = kZero == 128 ? 8 : kBits > 4 || kLooksUp || kStepsAreInCodes ? 6 : 4;
+  static constexpr int kWordGroups = kBits == 8 ? 1 : kZero == 128 ? 2 : kBlock / 4 / kParts;
+  using Sums = Arithmetic<kCodeBits, kWordGroups, kStepsAreInCodes ? 1 : kParts, kHasMinimum ? kParts : 0>;
 
   static constexpr int kFactorLines = kSteps == Steps::kPowersOfTwo           ? 0
                                       : kSteps == Steps::kE5M3 || kHasMinimum ? 2

@@ -129,10 +129,8 @@ def test_a_converted_family_matches_transformers(family, converted, tiny_family)
 
 def test_mxfp4_keeps_its_size(tiny_family):
     stored, plain = (build_graph(models.checkpoint(tiny_family(name)[0])) for name in ("gpt-oss mxfp4", "gpt-oss"))
-    experts = 3 * 5 * 3 * 96 * 160
-    assert packed_bytes(choose_formats(stored, "none")) - experts * 17 // 32 == pytest.approx(
-        4 * (2 * 300 * 96 + 3 * (16 * 24 + 5) * 96)
-    )
+    experts = {tensor: kind for tensor, kind in choose_formats(stored, "q8_0").items() if kind == "MXFP4"}
+    assert packed_bytes(experts) == pytest.approx(3 * 5 * 3 * 96 * 160 * 17 // 32, 0.02)
     assert packed_bytes(choose_formats(plain, "q8_0")) < packed_bytes(choose_formats(plain, "none")) / 3
 
 

@@ -22,10 +22,11 @@ TL_INLINE void add_pairs(Ints& sum, Words a, Words b) {
 }
 
 // `vpmaddubsw` sums pairs of products in 16 bits, and `reach` in loops/prepare.h sees to it that they fit.
-// With 8-bit codes each pair is widened at once; with narrower ones all that share a scale are summed first.
+// With 8-bit codes each pair is widened at once; with narrower ones several groups are summed first.
 template <int Bits>
 struct Dot {
   static constexpr int kRows = 4, kWholePanelRows = 1;
+  using InWords = Dot<4>;  // whose sums stay in 16 bits until they are widened
 
   TL_INLINE static __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
   TL_INLINE static Bytes weights(Bytes codes) { return codes; }
@@ -39,6 +40,7 @@ struct Dot {
     sum = {plus(sum.low, weights.low), plus(sum.high, weights.high)};
     pin(sum);
   }
+  TL_INLINE static void add_widened(Ints& sum, Words words) { add_pairs(sum, words, splat_int(0x10001)); }
   TL_INLINE static Ints finish(Ints sum, int32_t first) {
     const auto total = [&](__m256i eight) {
       return _mm256_add_epi32(widen(eight), _mm256_set1_epi32(first));

@@ -147,6 +147,14 @@ TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   const __m256i tables = _mm256_broadcastsi128_si256(load_128(table));
   return {_mm256_shuffle_epi8(tables, indices.low), _mm256_shuffle_epi8(tables, indices.high)};
 }
+TL_INLINE Bytes times_low_nibbles(Bytes x, const uint8_t* p) {
+  const auto times = [](__m256i eight, const uint8_t* bytes) {
+    const __m256i twice = _mm256_setr_epi16(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+    const __m256i spread = _mm256_shuffle_epi8(_mm256_broadcastq_epi64(load_64(bytes)), twice);
+    return _mm256_mullo_epi16(eight, _mm256_and_si256(spread, _mm256_set1_epi16(15)));
+  };
+  return {times(x.low, p), times(x.high, p + 8)};
+}
 
 using Words = Ints;
 

@@ -22,6 +22,7 @@ TL_INLINE void add_pairs(Ints& sum, Words a, Words b) {
 template <int Bits>
 struct Dot {
   static constexpr int kRows = 6, kWholePanelRows = kRows;
+  using InWords = Dot<4>;  // whose sums stay in 16 bits until they are widened
 
   TL_INLINE static __m512i widen(__m512i pairs) { return _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)); }
   TL_INLINE static Bytes weights(Bytes codes) { return codes; }
@@ -31,6 +32,7 @@ struct Dot {
     sum.all = Bits == 8 ? _mm512_add_epi32(sum.all, widen(pairs)) : _mm512_add_epi16(sum.all, pairs);
     pin(sum);
   }
+  TL_INLINE static void add_widened(Ints& sum, Words words) { add_pairs(sum, words, splat_int(0x10001)); }
   TL_INLINE static Ints finish(Ints sum, int32_t first) {
     return Bits == 8 ? sum : Ints{_mm512_add_epi32(widen(sum.all), _mm512_set1_epi32(first))};
   }

@@ -95,6 +95,11 @@ TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   const __m512i tables = _mm512_broadcast_i32x4(load_128(table));
   return {_mm512_shuffle_epi8(tables, indices.all)};
 }
+TL_INLINE Bytes times_low_nibbles(Bytes x, const uint8_t* p) {
+  const __m512i bytes = _mm512_cvtepu8_epi32(load_128(p));
+  const __m512i twice = _mm512_or_si512(bytes, _mm512_slli_epi32(bytes, 16));
+  return {_mm512_mullo_epi16(x.all, _mm512_and_si512(twice, _mm512_set1_epi16(15)))};
+}
 
 struct Ints {
   __m512i all;

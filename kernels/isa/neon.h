@@ -156,6 +156,14 @@ TL_INLINE Bytes bits_of(Bytes x, int shift, char mask) {
 TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   return each_part([&](int i) { return vqtbl1q_u8(vld1q_u8(table), indices.at[i]); });
 }
+TL_INLINE Bytes times_low_nibbles(Bytes x, const uint8_t* p) {
+  const uint8_t lanes[] = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+  const uint8x16_t nibbles = vandq_u8(vld1q_u8(p), vdupq_n_u8(15));
+  return each_part([&](int i) {
+    const uint8x16_t own = vaddq_u8(vld1q_u8(lanes), vdupq_n_u8(static_cast<uint8_t>(4 * i)));
+    return vmulq_u8(x.at[i], vqtbl1q_u8(nibbles, own));
+  });
+}
 
 using Ints = Four<int32x4_t>;
 // Arm has no sum of neighbouring products, so the two numbers of each pair are kept apart.

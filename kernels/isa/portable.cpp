@@ -189,6 +189,11 @@ TL_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   for (uint8_t& byte : indices.at) byte = table[byte];
   return indices;
 }
+// Each lane's four codes, times the low 4 bits of its byte from `p` on. The products have to fit a byte.
+TL_INLINE Bytes times_low_nibbles(Bytes x, const uint8_t* p) {
+  for (int i = 0; i < kLine; ++i) x.at[i] = static_cast<uint8_t>(x.at[i] * (p[i / 4] & 15));
+  return x;
+}
 
 struct Ints {
   int32_t lanes[kLanes];

@@ -4,6 +4,9 @@
 namespace tokenloom {
 namespace {
 
+// Of whole numbers below 256.
+TL_INLINE Vec high_nibbles(Vec x) { return nearest(fma(x, splat(1.0f / 16), splat(-15.0f / 32))); }
+
 // Walks the blocks of a panel.
 template <class L>
 class PackedBlock {
@@ -22,16 +25,15 @@ class PackedBlock {
   // Of one group of four inputs, a byte each.
   TL_INLINE Bytes codes(int half, int group) const {
     const Bytes stored = stored_codes(codes_ + half * L::kHalfBytes, group);
+    if constexpr (L::kStepsAreInCodes) return times_low_nibbles(stored, steps_of(half, group / 4));
     return L::kLooksUp ? look_up(codebook_.codes, stored) : stored;
   }
 
   TL_INLINE Vec scale(int half, int part) const {
     const uint8_t* steps = steps_of(half, part);
-    if constexpr (L::kSteps == Steps::kNone) return factor(half, 0);
+    if constexpr (L::kSteps == Steps::kNone || L::kStepsAreInCodes) return factor(half, 0);
     if constexpr (L::kSteps == Steps::kSigned) return load_i8(steps) * factor(half, 0);
     if constexpr (L::kSteps == Steps::kUnsigned) return load_u8(steps) * factor(half, 0);
-    if constexpr (L::kSteps == Steps::kNibbles)
-      return fma(high_nibbles(steps), splat(-16.0f), load_u8(steps)) * factor(half, 0);
     if constexpr (L::kSteps == Steps::kPowersOfTwo)
       return times_power_of_two(splat(1.0f), max(load_u8(steps) - splat(128.0f), splat(-126.0f)));
     if constexpr (L::kSteps == Steps::kE5M3)
@@ -41,7 +43,8 @@ class PackedBlock {
   TL_INLINE Vec minimum(int half, int part) const {
     if constexpr (L::kMinimum == Minimum::kZeroPoint) return factor(half, 0) * factor(half, 1);
     if constexpr (L::kSteps == Steps::kUnsigned) return load_u8(steps_of(half, 1)) * factor(half, 1);
-    if constexpr (L::kSteps == Steps::kNibbles) return high_nibbles(steps_of(half, part)) * factor(half, 1);
+    if constexpr (L::kSteps == Steps::kNibbles)
+      return high_nibbles(load_u8(steps_of(half, part))) * factor(half, 1);
     return factor(half, 1);
   }
 
@@ -57,9 +60,6 @@ class PackedBlock {
   TL_INLINE const uint8_t* steps_of(int half, int row) const { return steps_ + row * kPanel + half * kLanes; }
   TL_INLINE Vec factor(int half, int line) const {
     return load_as<Format::kF16>(run_, line * kPanel + half * kLanes);
-  }
-  TL_INLINE static Vec high_nibbles(const uint8_t* bytes) {
-    return nearest(fma(load_u8(bytes), splat(1.0f / 16), splat(-15.0f / 32)));
   }
 
   TL_INLINE static Bytes stored_codes(const uint8_t* lines, int group) {
@@ -84,7 +84,9 @@ class PackedBlock {
 template <class Sums>
 struct alignas(kLine) UnpackedBlock {
   uint8_t lines[kBlock / 4][2][kLine];
-  float scales[Sums::kParts][Sums::kHasMinimum ? 3 : 2][kPanel];
+  static constexpr int kUnbiases = Sums::kParts,
+                       kMinimums = 2 * Sums::kParts;  // where they begin among these
+  float scales[kMinimums + Sums::kMinimums][kPanel];
 
   template <class L>
   TL_INLINE void fill(const PackedBlock<L>& packed) {
@@ -93,16 +95,17 @@ struct alignas(kLine) UnpackedBlock {
           store_bytes(packed.codes(half, group), lines[group][half]);
       TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
         const Vec scale = packed.scale(half, part), unbias = packed.unbias(half, part);
-        if constexpr (Sums::kHasMinimum) store(packed.minimum(half, part), scales[part][2] + half * kLanes);
-        store(scale, scales[part][0] + half * kLanes);
-        store(unbias, scales[part][1] + half * kLanes);
+        store(scale, scales[part] + half * kLanes);
+        store(unbias, scales[kUnbiases + part] + half * kLanes);
       }
+      TL_UNROLL for (int part = 0; part < Sums::kMinimums; ++part)
+          store(packed.minimum(half, part), scales[kMinimums + part] + half * kLanes);
     }
   }
   TL_INLINE Bytes codes(int half, int group) const { return load_bytes(lines[group][half]); }
-  TL_INLINE Vec scale(int half, int part) const { return load(scales[part][0] + half * kLanes); }
-  TL_INLINE Vec unbias(int half, int part) const { return load(scales[part][1] + half * kLanes); }
-  TL_INLINE Vec minimum(int half, int part) const { return load(scales[part][2] + half * kLanes); }
+  TL_INLINE Vec scale(int half, int part) const { return load(scales[part] + half * kLanes); }
+  TL_INLINE Vec unbias(int half, int part) const { return load(scales[kUnbiases + part] + half * kLanes); }
+  TL_INLINE Vec minimum(int half, int part) const { return load(scales[kMinimums + part] + half * kLanes); }
 };
 
 // Unpacks some blocks of a panel, from one that begins a run. Returns where the next run begins.

@@ -55,20 +55,42 @@ TL_INLINE void sum_by_fours(Ints (&sums)[Rows][Vecs], const Codes& codes, const 
   }
 }
 
+// The finished sums, where those in 16 bits have to be widened after every few groups.
+template <class D, int Groups, int WordGroups, int Rows, int Vecs, class Codes, class Values, class Start>
+TL_INLINE void sum_in_stretches(Ints (&sums)[Rows][Vecs], const Codes& codes, const Values& values,
+                                const Start& start) {
+  TL_UNROLL for (int first = 0; first < Groups; first += WordGroups) {
+    Ints words[Rows][Vecs];
+    sum_by_fours<D, WordGroups>(
+        words, [&](int v, int group) TL_LAMBDA { return codes(v, first + group); },
+        [&](int r, int group) { return values(r, first + group); }, start);
+    TL_UNROLL for (int r = 0; r < Rows; ++r) {
+      TL_UNROLL for (int v = 0; v < Vecs; ++v) {
+        if (first == 0) sums[r][v] = splat_int(start(r));
+        D::add_widened(sums[r][v], words[r][v]);
+      }
+    }
+  }
+}
+
 // `inputs` is the block of the tile's first row.
 template <class Sums, int Rows, int Vecs, class Block>
 TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, const InputBlock* inputs) {
   using D = Dot<Sums::kCodeBits>;
   constexpr int kGroups = kBlock / 4 / Sums::kParts;
+  constexpr bool kIsInStretches =
+      1 < Sums::kWordGroups && Sums::kWordGroups < kGroups && requires { typename D::InWords; };
   const auto input = [&](int r) -> const InputBlock& { return inputs[r * kChunkBlocks]; };
   TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
     const auto codes = [&](int v, int group)
                            TL_LAMBDA { return block.codes(half + v, part * kGroups + group); };
     const auto values = [&](int r, int group) { return input(r).values + 4 * (part * kGroups + group); };
-    const auto start = [&](int r) { return Sums::kHasMinimum ? kSumBiasBits : input(r).starts[part]; };
+    const auto start = [&](int r) { return Sums::kMinimums > 0 ? kSumBiasBits : input(r).starts[part]; };
     Ints sums[Rows][Vecs];
     if constexpr (Rows > 1 && requires { D::kTakesRowsInPairs; }) {
       D::template sum_in_pairs<Rows, kGroups>(sums, codes, values, start);
+    } else if constexpr (kIsInStretches) {
+      sum_in_stretches<typename D::InWords, kGroups, Sums::kWordGroups>(sums, codes, values, start);
     } else {
       sum_by_fours<D, kGroups>(sums, codes, values, start);
     }
@@ -78,17 +100,18 @@ TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, c
     TL_UNROLL for (int v = 0; v < Vecs; ++v) {
       const Vec scale = block.scale(half + v, part), unbias = block.unbias(half + v, part);
       TL_UNROLL for (int r = 0; r < Rows; ++r) scaled[r][v] =
-          fma(as_floats(D::finish(sums[r][v], start(r))), scale, unbias);
+          fma(as_floats(kIsInStretches ? sums[r][v] : D::finish(sums[r][v], start(r))), scale, unbias);
     }
     TL_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(input(r).scale);
       TL_UNROLL for (int v = 0; v < Vecs; ++v) tile.sums[r][v] = fma(scaled[r][v], factor, tile.sums[r][v]);
     }
-    if constexpr (Sums::kHasMinimum)
-      tile.add([&](int r) { return input(r).negated_sums[part]; },
-               [&](int v) { return block.minimum(half + v, part); });
     if constexpr (Sums::kParts > 1)
       forget_loads();  // there is no room to keep the inputs' scales for the next part
+  }
+  TL_UNROLL for (int part = 0; part < Sums::kMinimums; ++part) {
+    tile.add([&](int r) { return input(r).negated_sums[part]; },
+             [&](int v) { return block.minimum(half + v, part); });
   }
 }
 

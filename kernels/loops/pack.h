@@ -57,10 +57,10 @@ void unpack_quantized(const Packed& packed, const uint8_t* panel, Unpacker<Sums>
     for (int output = first; output < first + count; ++output) {
       for (int group = 0; group < kBlock / 4; ++group) {
         const uint8_t* codes = block.lines[group][output / kLanes] + output % kLanes * 4;
-        const auto& scales = block.scales[group * Sums::kParts / 8];
-        const float scale = scales[0][output] * codebook.unit;
+        const float scale = block.scales[group * Sums::kParts / 8][output] * codebook.unit;
         float minimum = 0;
-        if constexpr (Sums::kHasMinimum) minimum = scales[2][output];
+        if constexpr (Sums::kMinimums > 0)
+          minimum = block.scales[block.kMinimums + group * Sums::kMinimums / 8][output];
         float* four = out + (output - first) * stride + 4 * group;
         for (int k = 0; k < 4; ++k) four[k] = scale * static_cast<float>(codes[k] - zero) - minimum;
       }

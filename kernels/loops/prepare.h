@@ -4,11 +4,19 @@
 namespace tokenloom {
 namespace {
 
-// What the range of the inputs has to cover. Without VNNI, x86 sums two neighbouring products in 16 bits.
-// Weights are at most 255, so those fit if the inputs, and the sum of each two, are at most 128 in size. The
-// other instruction sets keep to that too, for the sake of the same bits.
+// What the range of the inputs has to cover, for the sums in 16 bits that `Arithmetic` describes. Each of
+// those takes two neighbours from every group. Codes are never negative and at most 255, so one group fits
+// if the inputs, and the sum of each two, are at most 128 in size. Two groups of looked-up codes, which are
+// at most 241, fit if their four inputs' positive and negative parts each sum to at most 135.
 template <class Sums>
 TL_INLINE Vec reach(Vec x) {
+  if constexpr (Sums::kWordGroups == 2) {
+    const auto of_four = [](Vec own) {
+      const Vec pair = own + exchange<1>(own);
+      return pair + exchange<4>(pair);
+    };
+    return max(abs(x), (of_four(abs(x)) + abs(of_four(x))) * splat(0.48f));
+  }
   return Sums::kCodeBits > 4 ? max(abs(x), abs(x + exchange<1>(x))) : abs(x);
 }
 
@@ -33,6 +41,7 @@ TL_INLINE void across_lanes_of_each(Vec (&x)[N], const Join& join) {
 template <class Sums, int N>
 TL_INLINE void quantize(Blocks<N>& blocks, int zero) {
   constexpr float kRange = 127.0f;
+  constexpr int kSums = Sums::kMinimums > 0 ? Sums::kMinimums : Sums::kParts;
   const auto add = [](Vec a, Vec b) { return a + b; };
   Vec largest[N], low_steps[N], high_steps[N], sums[N], second_sums[N];
   TL_UNROLL for (int i = 0; i < N; ++i) largest[i] =
@@ -45,18 +54,18 @@ TL_INLINE void quantize(Blocks<N>& blocks, int zero) {
     // The clamp only matters for NaN and infinity, which must not reach a conversion to integers.
     low_steps[i] = clamp(nearest(blocks.low[i] * splat(inverses[i])), -kRange, kRange);
     high_steps[i] = clamp(nearest(blocks.high[i] * splat(inverses[i])), -kRange, kRange);
-    sums[i] = Sums::kParts == 1 ? low_steps[i] + high_steps[i] : low_steps[i];
+    sums[i] = kSums == 1 ? low_steps[i] + high_steps[i] : low_steps[i];
     second_sums[i] = high_steps[i];
   }
   across_lanes_of_each(sums, add);
-  if constexpr (Sums::kParts > 1) across_lanes_of_each(second_sums, add);
+  if constexpr (kSums > 1) across_lanes_of_each(second_sums, add);
   TL_UNROLL for (int i = 0; i < N; ++i) {
     InputBlock& block = *reinterpret_cast<InputBlock*>(blocks.out[i]);
     const float scale = first_lane(largest[i]) * (1.0f / kRange);
     block.scale = scale;
-    TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
+    TL_UNROLL for (int part = 0; part < kSums; ++part) {
       const float sum = first_lane(part == 0 ? sums[i] : second_sums[i]);
-      if constexpr (Sums::kHasMinimum) {
+      if constexpr (Sums::kMinimums > 0) {
         block.negated_sums[part] = -sum * scale;
       } else {
         block.starts[part] = kSumBiasBits - zero * static_cast<int32_t>(sum);

@@ -103,7 +103,7 @@ void store_codes(const Vec (&codes)[kBlock], int bits, uint8_t* lines) {
   for (auto& line : bytes) line[0] = line[1] = line[2] = line[3] = splat(0.0f);
   for (int k = 0; k < kBlock; ++k) {
     const int group = k / 4, bit = group * (bits - 4);
-    const Vec high = nearest(fma(codes[k], splat(1.0f / 16), splat(-15.0f / 32)));
+    const Vec high = high_nibbles(codes[k]);
     Vec &low_byte = bytes[group / 2][k % 4], &high_byte = bytes[4 + bit / 8][k % 4];
     low_byte = fma(fma(high, splat(-16.0f), codes[k]), splat(group % 2 ? 16.0f : 1.0f), low_byte);
     high_byte = fma(high, splat(static_cast<float>(1 << bit % 8)), high_byte);

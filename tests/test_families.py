@@ -12,10 +12,12 @@ from safetensors.numpy import load_file, save_file
 
 from support import families, models
 from support.families import FAMILIES, TOKENS, as_published, assert_close, edit_config
+from support.ollama import DIALECTS, as_ollama_writes
 from tokenloom import _kernels
 from tokenloom.backends.formats import choose_formats, packed_bytes
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph
+from tokenloom.models.gguf.container import read_parts
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 PIXTRAL = {"model_type": "mistral3", "image_token_index": 999, "vision_config": VISION | {"model_type": "pixtral"}}
@@ -125,6 +127,15 @@ def converted(tiny_family, tmp_path_factory):
 def test_a_converted_family_matches_transformers(family, converted, tiny_family):
     got = models.logits_of(models.native(converted[family]), TOKENS)
     assert_close(got, tiny_family(family)[1], tolerance_of(family))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("family", DIALECTS)
+def test_a_family_in_ollamas_dialect_gives_the_same_logits(family, converted, monkeypatch):
+    expected = models.logits_of(models.native(converted[family]), TOKENS[:99])
+    monkeypatch.setattr("tokenloom.models.gguf.read_parts", lambda files: as_ollama_writes(family, *read_parts(files)))
+    assert np.array_equal(models.logits_of(models.native(converted[family]), TOKENS[:99]), expected)
+    assert not models.checkpoint(converted[family]).foreign_tokenizer
 
 
 def test_mxfp4_keeps_its_size(tiny_family):

@@ -1,4 +1,4 @@
-"""GGUF files: finding them, their tokenizers, damage, and libllama as a second opinion."""
+"""GGUF files: their types, their tokenizers, damage, and libllama as a second opinion."""
 
 import json
 import shutil
@@ -26,6 +26,7 @@ from tokenloom.models.architectures import build_graph, gemma3
 from tokenloom.models.checkpoint import Checkpoint, Tensor, computed
 from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.nvfp4 import join_nvfp4
+from tokenloom.models.gguf.ollama_dialect import restate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
 from tokenloom.models.locate import locate
 from tokenloom.text.hf_tokenizer import HfTokenizer
@@ -108,37 +109,6 @@ def retyped(code):
     """Gives the embeddings another type."""
     entry = b"token_embd.weight" + struct.pack("<IQQ", 2, 96, 300)
     return lambda data: data.replace(entry + bytes(4), entry + struct.pack("<I", code))
-
-
-def test_a_quant_is_picked_from_the_hub_and_then_found_in_its_cache(tmp_path, monkeypatch):
-    names = [
-        "m-Q4_K_M.gguf",
-        "m-IQ4_K_M.gguf",
-        "mmproj-Q8_0.gguf",
-        *(f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)),
-    ]
-    snapshot = tmp_path / "models--a--b/snapshots/1"
-
-    real_download = huggingface_hub.snapshot_download
-
-    def download(repository, allow_patterns, local_files_only=False):
-        if local_files_only:
-            return real_download(repository, allow_patterns=allow_patterns, local_files_only=True)
-        for path in [*(snapshot / name for name in allow_patterns), snapshot.parents[1] / "refs/main"]:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text("1")
-        return snapshot
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: names)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert [locate("a/b"), locate("a/b:q8_0")] == [snapshot / names[0], snapshot / names[3]] and (
-        snapshot / names[4]
-    ).exists()
-    with pytest.raises(SetupError, match=r"it has: .*m-Q4_K_M"):
-        locate("a/b:Q2_K")
-    monkeypatch.setattr("huggingface_hub.list_repo_files", None)
-    assert locate("a/b:Q8_0") == snapshot / names[3]
 
 
 @pytest.mark.parametrize(
@@ -291,7 +261,9 @@ def test_a_chat_gets_the_one_bos_that_the_file_asks_for(instant, tmp_path, own_b
 )
 def test_gemma_3_from_ollama_gets_its_positions(stated, theta, factor):
     own = {"embedding_length": 64, "attention.head_count": 2, **stated}
-    stored = translate({"general.architecture": "gemma3"} | {f"gemma3.{key}": own[key] for key in own}, {})
+    stored = translate(
+        *restate("gemma", {"general.architecture": "gemma3"} | {f"gemma3.{key}": own[key] for key in own}, {})
+    )
     config = gemma3.FAMILY.gguf.complete(Checkpoint("gemma", Path(), stored.config, {}, (), "")).config
     assert (config["rope_theta"], (config["rope_scaling"] or {}).get("factor")) == (theta, factor)
 

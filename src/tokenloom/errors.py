@@ -9,6 +9,14 @@ class SetupError(TokenloomError):
     """A model, a file or a setting cannot be used."""
 
 
+class TooLargeError(SetupError):
+    """A model's weights do not fit in the memory, which has `room` bytes for them."""
+
+    def __init__(self, message: str, room: int = 0) -> None:
+        super().__init__(message)
+        self.room = room
+
+
 class UnsupportedError(SetupError):
     """This backend cannot run the model, though another may."""
 

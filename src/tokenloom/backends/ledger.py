@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tokenloom.backends import machine
 from tokenloom.backends.protocol import Traits
-from tokenloom.errors import SetupError
+from tokenloom.errors import TooLargeError
 
 _RESERVE = 256 << 20  # for activations, the tokenizer and requests
 _ORDINARY_REQUEST = 4096  # tokens
@@ -31,11 +31,14 @@ class MemoryLedger:
             owed = sum(max(account.least_cache_bytes - account.cache_bytes, 0) for account in self.accounts)
             return weight_bytes + _RESERVE + owed / _SHARE_FOR_CACHES <= self._free()
 
-    def check_fits_alone(self, name: str, weight_bytes: int) -> None:
-        """Raises if these weights would not fit even with every model unloaded."""
+    def room_alone(self) -> int:
+        """The most that a model's weights may take, with every other model unloaded."""
         with self.lock:
-            held = sum(account.fixed_bytes + account.cache_bytes for account in self.accounts)
-            _check(name, weight_bytes, self._free() + held)
+            return self._free() + sum(account.fixed_bytes + account.cache_bytes for account in self.accounts) - _RESERVE
+
+    def check_fits_alone(self, name: str, weight_bytes: int, advise: Callable[[int], str] = lambda room: "") -> None:
+        """Raises if there is no such room. `advise` is given what there is, and says what would fit."""
+        _check(name, weight_bytes, self.room_alone() + _RESERVE, advise)
 
     def open(self, name: str, weight_bytes: int) -> "MemoryAccount":
         """Sets memory aside for weights that are about to be read. It raises if they do not fit."""
@@ -114,7 +117,8 @@ class MemoryAccount:
             return [account for account in self.ledger.accounts if account is not self]
 
 
-def _check(name: str, weight_bytes: int, free: int) -> None:
+def _check(name: str, weight_bytes: int, free: int, advise: Callable[[int], str] = lambda room: "") -> None:
     needed = weight_bytes + _RESERVE
     if needed > free:
-        raise SetupError(f"{name} needs {needed / 1e9:.1f} GB of memory, and {max(free, 0) / 1e9:.1f} GB is free")
+        problem = f"{name} needs {needed / 1e9:.1f} GB of memory, and {max(free, 0) / 1e9:.1f} GB is free"
+        raise TooLargeError("; ".join(filter(None, (problem, advise(free - _RESERVE)))), free - _RESERVE)

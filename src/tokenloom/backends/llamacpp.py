@@ -98,11 +98,9 @@ class LlamaCppBackend:
         ):
             raise SetupError(f"{name} is not a causal language model")
 
-        head_size = checkpoint.config.get("head_dim") or 0
         kv_types = [gguf.GGMLQuantizationType["F16" if each == "auto" else each.upper()] for each in capacity.kv_types]
         pair_bytes = sum(size / count for count, size in (gguf.GGML_QUANT_SIZES[each] for each in kv_types))
-        heads = llama.llama_model_n_layer(model) * llama.llama_model_n_head_kv(model)
-        token_bytes = max(int(pair_bytes * heads * head_size), 1)
+        token_bytes = max(int(pair_bytes * _key_width(checkpoint, model)), 1)
         context, pages = _cache_size(model, capacity, token_bytes)
         self._context = llama.llama_init_from_model(model, _context_settings(context, pages, threads, kv_types))
         while not self._context and pages > 1:  # how much a GPU has free is known only by trying
@@ -185,6 +183,17 @@ class _CopiedLogits(StepOutput):
 
     def logits(self, start: int, stop: int, allowed: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
         return self._logits[start:stop]
+
+
+def _key_width(checkpoint: Checkpoint, model: Any) -> int:
+    """The numbers in a token's keys, over all layers. libllama tells only of the first, which may have none."""
+    layers = llama.llama_model_n_layer(model)
+    listed = checkpoint.config.get("num_key_value_heads")
+    heads = sum(listed[:layers]) if isinstance(listed, list) else layers * llama.llama_model_n_head_kv(model)
+    queries = checkpoint.config.get("num_attention_heads")
+    most_queries = max(queries) if isinstance(queries, list) else llama.llama_model_n_head(model)
+    head_size = checkpoint.config.get("head_dim") or (most_queries and llama.llama_model_n_embd(model) // most_queries)
+    return int(heads * head_size)
 
 
 def _cache_size(model: Any, capacity: Capacity, token_bytes: int) -> tuple[int, int]:

@@ -34,6 +34,19 @@ def weight_bytes(checkpoint: Checkpoint, device: str | None) -> int:
     return size * (4 if (device or best_device()).startswith("cpu") else 2)
 
 
+def check_config(checkpoint: Checkpoint) -> None:
+    """Refuses what it can from the config alone, before any weights are read or downloaded."""
+    refusal = f"the torch backend cannot run {checkpoint.name}"
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+    except Exception as error:  # transformers has no narrower one
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UnsupportedError(f"{refusal}: {cause}; a GGUF file of it may run") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedError(f"{refusal}: {config.model_type} is not a causal language model of transformers")
+    _windows(checkpoint.name, config.get_text_config())
+
+
 class TorchBackend:
     """See `Backend` for the contract."""
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _Values = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
-_NOT_INHERITED = ("model", "served_model_name", "lora", "draft_model")
+_NOT_INHERITED = ("model", "revision", "hf_file", "served_model_name", "lora", "draft_model")
 
 # Flags of llama-server and vLLM for things that are always on here, or have no counterpart.
 _IDLE_SWITCHES = [

@@ -117,6 +117,8 @@ class Checkpoint:
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like
     end_tokens: tuple[int, ...] = ()
     generation: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # more defaults, by the names that requests use
+    template_prelude: str = ""  # Jinja that goes before any chat template
     is_gguf: bool = False
     unknown_gguf_keys: tuple[str, ...] = ()  # of its architecture, so they may well change the arithmetic
     foreign_tokenizer: str = ""  # the kind of tokenizer, if it is one that only libllama can run

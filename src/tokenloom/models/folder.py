@@ -14,21 +14,26 @@ from tokenloom.models.quantized import join_quantized
 from tokenloom.models.weight_file import WeightFile
 
 INDEX = "model.safetensors.index.json"
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+# All that is read beside the weights.
+SMALL_FILES = (
+    *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", INDEX),
+    *("tokenizer*.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
 
 
-def is_complete(folder: Path) -> bool:
-    files = [folder / "tokenizer.json", folder / "tokenizer_config.json", *_weight_files(folder)]
-    return len(files) > 2 and all(file.exists() for file in files)
-
-
-def read_folder(name: str, folder: Path) -> Checkpoint:
+def read_folder(
+    name: str, folder: Path, weights: Mapping[WeightFile, Mapping[str, Tensor]] | None = None
+) -> Checkpoint:
+    """`weights` has each file's tensors, if those files are not in the folder."""
     if not (folder / "config.json").exists():
         raise SetupError(f"{name} is not a model: it has no config.json")
     config = read_json(folder / "config.json")
-    files = tuple(WeightFile(path) for path in _weight_files(folder))
-    if not files:
+    if weights is None:
+        weights = {file: read_safetensors(file) for file in map(WeightFile, _weight_files(folder))}
+    if not weights:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
-    tensors = {key: tensor for file in files for key, tensor in read_safetensors(file).items()}
+    tensors = {key: tensor for listed in weights.values() for key, tensor in listed.items()}
     tensors = join_quantized(name, _quantization_config(folder, config), tensors)
     if not (folder / "tokenizer.json").exists():
         raise SetupError(f"{name} has no tokenizer.json")
@@ -45,9 +50,9 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         path=folder,
         config=config,
         tensors=tensors,
-        files=files,
+        files=tuple(weights),
         tokenizer_json=read_text(folder / "tokenizer.json"),
-        chat_templates=_templates(folder, tokenizer.get("chat_template")),
+        chat_templates=read_templates(folder),
         named_tokens={key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)},
         end_tokens=tuple(t for end in ends for t in (end if isinstance(end, list) else [end]) if type(t) is int),
         generation=generation,
@@ -62,7 +67,12 @@ def read_safetensors(file: WeightFile) -> dict[str, Tensor]:
             file.check_path()
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file.path} is truncated or corrupt: {error}") from None
-    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    return list_tensors(file)
+
+
+def list_tensors(file: WeightFile) -> dict[str, Tensor]:
+    """As `read_safetensors`, with no check that the header makes sense."""
+    length = min(int.from_bytes(file.read(0, 8).tobytes(), "little"), _LONGEST_HEADER)
     header = json.loads(file.read(8, length).tobytes())
     header.pop("__metadata__", None)
     tensors = {}
@@ -99,11 +109,14 @@ def weight_names(present: Collection[str], index: Mapping[str, Any]) -> list[str
     return sorted(shards if shards & found or not found else found)
 
 
-def _templates(folder: Path, inline: Any) -> dict[str, str]:
+def read_templates(folder: Path) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
         return {name: read_text(file) for name, file in {**files, "default": folder / "chat_template.jinja"}.items()}
-    inline = inline or read_json(folder / "chat_template.json").get("chat_template")
+    holders = (
+        read_json(folder / name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
+    )
+    inline = next(filter(None, holders), None)
     if isinstance(inline, list):
         return {str(entry.get("name")): str(entry.get("template")) for entry in inline if isinstance(entry, dict)}
     return {"default": inline} if isinstance(inline, str) else {}

@@ -1,132 +1,110 @@
-"""From what a user types to files on disk."""
+"""From what a user types to files on disk: a path, then the hub's cache, then Ollama's store, and last the hub."""
 
-import contextlib
 import logging
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.folder import is_complete, read_folder
-from tokenloom.models.split_files import PART, count_parts
+from tokenloom.models.folder import read_folder, read_templates
+from tokenloom.models.gguf_files import all_parts, choose_gguf
+from tokenloom.models.hub.names import parse_hub_name
+from tokenloom.models.ollama import find_manifest, ollama_names, read_ollama
+from tokenloom.models.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
+
+@dataclass(frozen=True)
+class Wanted:
+    """What there is to say of a model beside its name."""
+
+    revision: str | None = None
+    file: str | None = None
+    is_draft: bool = False  # so an MTP head will do
+    needs_template: bool = False  # if it is a model for chats
+    check: Callable[[Checkpoint], None] = lambda checkpoint: None  # raises to refuse it before its download
 
 
-def open_checkpoint(model: str) -> Checkpoint:
+_ANY = Wanted()
+
+
+def open_checkpoint(model: str, wanted: Wanted = _ANY) -> Checkpoint:
     """Finds a model and reads all but its weights, whose files it keeps open."""
-    path = locate(model)
-    if path.is_dir() and not any(path.glob("*.safetensors")) and (files := _gguf_files(_listing(path), None)):
-        path /= files[0]
+    path = _on_disk(model, wanted)
+    if path is None and not (wanted.revision or wanted.file) and (manifest := find_manifest(model)):
+        return read_ollama(model, manifest, wanted.needs_template)
+    path = path or _download(model, wanted)
+    if path.is_dir() and not any(path.glob("*.safetensors")):
+        names = [file.relative_to(path).as_posix() for each in ("*.gguf", "*/*.gguf") for file in path.glob(each)]
+        path /= next(iter(choose_gguf(names, None, wanted.is_draft)), "")
     if path.is_dir():
         return read_folder(model, path)
     if path.suffix == ".safetensors":
         return read_folder(model, path.parent)
     from tokenloom.models.gguf import read_gguf
 
-    return read_gguf(model, path)
+    return read_gguf(model, [WeightFile(path.with_name(name)) for name in all_parts(path.name)])
 
 
-def locate(model: str) -> Path:
+def locate(model: str, wanted: Wanted = _ANY) -> Path:
     """A local path, or the hub cache's copy of a repository or one of its GGUF files, downloaded if need be."""
-    path = Path(os.path.expanduser(model))
-    if os.path.exists(path):
-        return path
-    found = _HUB_ID.fullmatch(model)
-    if found is None or (found[2] is None and model.lower().endswith(".gguf")):
-        raise SetupError(f"{model}: no such file or folder")
-    with _hub_errors(model):
-        return _cached(found[1], found[2]) or _download(found[1], found[2])
+    return _on_disk(model, wanted) or _download(model, wanted)
 
 
 def locate_lora(source: str) -> Path:
     if os.path.exists(path := Path(os.path.expanduser(source))):
         return path
-    if not _HUB_ID.fullmatch(source):
+    name = parse_hub_name(source)
+    if name is None:
         raise SetupError(f"{source}: no such folder")
-    with _hub_errors(source):
-        from huggingface_hub import snapshot_download
+    from tokenloom.models.hub.repository import HubModel
 
-        return Path(snapshot_download(source, allow_patterns=["adapter_config.json", "adapter_model.safetensors"]))
-
-
-def _listing(folder: Path) -> list[str]:
-    return [file.relative_to(folder).as_posix() for pattern in ("*.gguf", "*/*.gguf") for file in folder.glob(pattern)]
+    return HubModel(source, name).some_files(["adapter_config.json", "adapter_model.safetensors"])
 
 
-def _gguf_files(names: Iterable[str], quant: str | None) -> list[str]:
-    """All the parts of one model: the one in this quantization, or else in a usual one, or the only one."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names, key=lambda name: (len(name), name)):
-        if name.endswith(".gguf") and "mmproj" not in name.lower():
-            models.setdefault(PART.sub("", name), []).append(name)
-    for wanted in [quant.removesuffix(".gguf")] if quant else _USUAL_QUANTS:
-        for name, parts in models.items():
-            if re.search(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", name, re.IGNORECASE):
-                return parts
-    return next(iter(models.values())) if quant is None and len(models) == 1 else []
-
-
-def _cached(repository: str, quant: str | None) -> Path | None:
-    """The model in the hub's cache, if all of it is there."""
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        # No pattern, since it is the files themselves that say which others are needed.
-        folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
-    except errors.LocalEntryNotFoundError:
+def hub_templates(source: str) -> dict[str, str] | None:
+    """The chat templates of the repository at this address. None if it is not one."""
+    name = parse_hub_name(source) if source.lower().startswith(("hf.co/", "huggingface.co/", "http")) else None
+    if name is None:
         return None
-    if quant is None and is_complete(folder):
-        return folder
-    files = _gguf_files(_listing(folder), quant)
-    if files and len(files) == count_parts(files[0]):
-        return folder / files[0]
-    return None
+    from tokenloom.models.hub.repository import HubModel
+
+    patterns = ["chat_template.*", "additional_chat_templates/*.jinja", "tokenizer_config.json"]
+    templates = read_templates(HubModel(source, name).some_files(patterns))
+    if "default" not in templates:
+        raise SetupError(f"--chat-template: {source} has none")
+    return templates
 
 
-def _download(repository: str, quant: str | None) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+def _on_disk(model: str, wanted: Wanted) -> Path | None:
+    path = Path(os.path.expanduser(model))
+    if os.path.exists(path):
+        if wanted.revision:
+            log.info("--revision has no effect on a model that is given by its path")
+        return path / wanted.file if wanted.file else path
+    name = parse_hub_name(model, wanted.revision, wanted.file)
+    if name is None:
+        return None
+    from tokenloom.models.hub.repository import HubModel
 
-    log.info("Downloading %s", repository)
-    names = list_repo_files(repository)
-    if quant is None and not (
-        any(n.endswith(".gguf") for n in names) and not any(n.endswith(".safetensors") for n in names)
-    ):
-        return Path(snapshot_download(repository, allow_patterns=_SMALL_FILES + _WEIGHTS))
-    if not (files := _gguf_files(names, quant)):
-        offered = ", ".join(sorted({PART.sub("", name) for name in names if name.endswith(".gguf")})) or "none"
-        raise SetupError(
-            f"{repository} has no GGUF file for {quant or 'a usual quantization'}; it has: {offered[:600]}"
-        )
-    return Path(snapshot_download(repository, allow_patterns=files)) / files[0]
+    return HubModel(model, name, wanted.is_draft).cached()
 
 
-@contextlib.contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _download(model: str, wanted: Wanted) -> Path:
+    name = parse_hub_name(model, wanted.revision, wanted.file)
+    if name is None:
+        raise SetupError(f"{model}: no such file or folder")
+    from tokenloom.models.hub.errors import NotOnHubError
+    from tokenloom.models.hub.repository import HubModel
+
     try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:  # the hub's client lets through whatever its HTTP library raises
-        from huggingface_hub import errors
-
-        if isinstance(error, errors.GatedRepoError):
-            raise SetupError(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
-        if isinstance(error, errors.RepositoryNotFoundError):
-            raise SetupError(f"{name}: no such folder or hub model (set HF_TOKEN if it is private)") from None
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise SetupError(f"{name}: no such folder, and it could not be downloaded: {cause}") from None
+        return HubModel(model, name, wanted.is_draft).download(wanted.check)
+    except NotOnHubError as error:
+        if "/" in model:
+            raise
+        # Nearly every name on the hub has an owner, so this one was probably meant for Ollama.
+        others = f", only {', '.join(names)[:400]}" if (names := ollama_names()) else ""
+        raise SetupError(f"{error}. Ollama's store does not have it either{others}") from None

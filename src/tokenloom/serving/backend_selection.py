@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 from tokenloom.backends.extras import require_extra
@@ -16,7 +17,7 @@ from tokenloom.cache_folder import CacheFolder
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph, with_mtp
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.graph import Graph
+from tokenloom.models.graph import Graph, RoPE
 from tokenloom.models.lora import LoraAdapter, with_lora
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
 from tokenloom.serving.fingerprint import software
@@ -42,6 +43,17 @@ class BackendPlan:
     reason: str
     weight_bytes: int  # of the machine's memory
     open: Callable[[Capacity, Progress], Backend]
+    advise: Callable[[int], str] = lambda room: ""  # says what would make the weights fit in so many bytes
+
+
+def check_before_download(checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    """Raises if the model cannot run, or cannot fit. It needs only the headers of the files."""
+    kind, reason = _choose(checkpoint, settings)
+    if kind == "native":
+        plan = _plan_native(_native_graph(checkpoint), [checkpoint], settings, None, reason)
+    else:
+        plan = _plan_other(kind, checkpoint, settings, reason)
+    current_runtime().memory.check_fits_alone(checkpoint.name, plan.weight_bytes, plan.advise)
 
 
 def plan_backend(
@@ -52,23 +64,41 @@ def plan_backend(
     mtp_file: Checkpoint | None = None,
 ) -> BackendPlan:
     """`mtp_file` has the model's MTP head, if that is apart from the model."""
-    kind, reason = (settings.backend, "as asked") if settings.backend != "auto" else _choose(checkpoint, settings)
+    kind, reason = _choose(checkpoint, settings)
     if idle := [name for name, users in _USED_BY.items() if kind not in users and name in settings.model_fields_set]:
         log.info("These flags have no effect on this backend: %s", " ".join(f"--{n.replace('_', '-')}" for n in idle))
     if kind == "native":
         graph = _with_drafting_head(_native_graph(checkpoint), checkpoint, settings, mtp_file)
         for lora_id, lora in enumerate(loras, 1):
             graph = with_lora(graph, lora, lora_id)
+        if (
+            checkpoint.is_gguf
+            and "rope_theta" not in checkpoint.config
+            and any(isinstance(op, RoPE) for op in graph.operations)
+        ):
+            log.warning("%s does not state its RoPE base, so the usual one for its family is used", checkpoint.name)
         sources = [checkpoint, mtp_file] if mtp_file else [checkpoint]
         return _plan_native(graph, sources, settings, weight_folder, reason)
-    if checkpoint.is_gguf != (kind == "llamacpp"):
-        raise SetupError(f"the {kind} backend runs {'GGUF files' if kind == 'llamacpp' else 'safetensors'} only")
     if loras or mtp_file:
         wanted = "--lora" if loras else "an MTP head"
         raise SetupError(f"{wanted} works only on the native backend, and the {kind} one was chosen: {reason}")
+    return _plan_other(kind, checkpoint, settings, reason)
+
+
+def _plan_other(kind: str, checkpoint: Checkpoint, settings: EngineSettings, reason: str) -> BackendPlan:
+    if checkpoint.is_gguf != (kind == "llamacpp"):
+        raise SetupError(f"the {kind} backend runs {'GGUF files' if kind == 'llamacpp' else 'safetensors'} only")
+    if kind == "torch" and (origin := _origin(checkpoint)):
+        problem = reason if settings.backend == "auto" else checkpoint.name
+        raise SetupError(f"{problem}: {origin} weights run only natively; use the original model or a GGUF file of it")
     require_extra(kind, f"{reason}; the {kind} backend" if settings.backend == "auto" else f"the {kind} backend")
     plan = _plan_torch if kind == "torch" else _plan_llamacpp
     return plan(checkpoint, settings, reason)
+
+
+def _origin(checkpoint: Checkpoint) -> str:
+    """The format that only the native backend decodes, if its weights are in one."""
+    return next((tensor.origin for tensor in checkpoint.tensors.values() if tensor.origin), "")
 
 
 def _with_drafting_head(
@@ -89,7 +119,7 @@ def _with_drafting_head(
 def _plan_native(
     graph: Graph, sources: list[Checkpoint], settings: EngineSettings, folder: CacheFolder | None, reason: str
 ) -> BackendPlan:
-    quantization = settings.quantization or ("none" if sources[0].is_gguf else "q8_0")
+    quantization = _quantization(sources[0], settings)
     size = packed_bytes(choose_formats(graph, quantization))
     if size < LEAST_CACHED_BYTES:
         folder = None
@@ -104,11 +134,32 @@ def _plan_native(
 
     sharers = current_runtime().memory.num_processes
     is_shared = sharers > 1 and folder is not None and size <= size_limit(folder)
-    return BackendPlan(reason, size // sharers if is_shared else size, open_native)
+    advise = partial(_smaller_way, graph, sources[0], size)
+    return BackendPlan(reason, size // sharers if is_shared else size, open_native, advise)
+
+
+def _quantization(checkpoint: Checkpoint, settings: EngineSettings) -> str:
+    return settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
+
+
+def _smaller_way(graph: Graph, checkpoint: Checkpoint, refused_bytes: int, room: int) -> str:
+    """The most accurate way to make the weights fit, if there is one."""
+    if checkpoint.is_gguf and _file_bytes(checkpoint) <= room < refused_bytes:
+        return "--backend llamacpp runs it at the size of its file, after pip install 'tokenloom[llamacpp]'"
+    for quantization in ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0"):
+        if (size := packed_bytes(choose_formats(graph, quantization))) <= room < refused_bytes:
+            return f"with --quantization {quantization} its weights take {size / 1e9:.1f} GB"
+    return ""
+
+
+def _file_bytes(checkpoint: Checkpoint) -> int:
+    return sum(file.size for file in checkpoint.files)
 
 
 def _plan_torch(checkpoint: Checkpoint, settings: EngineSettings, reason: str) -> BackendPlan:
-    from tokenloom.backends.torch import TorchBackend, weight_bytes
+    from tokenloom.backends.torch import TorchBackend, check_config, weight_bytes
+
+    check_config(checkpoint)
 
     def open_torch(capacity: Capacity, progress: Progress) -> Backend:
         return _unchanged(checkpoint, TorchBackend(checkpoint, capacity, settings.device, settings.threads))
@@ -126,7 +177,7 @@ def _plan_llamacpp(checkpoint: Checkpoint, settings: EngineSettings, reason: str
         return _unchanged(checkpoint, backend)
 
     on_gpu = has_gpu() and layers != 0
-    return BackendPlan(reason, 0 if on_gpu else sum(file.size for file in checkpoint.files), open_llamacpp)
+    return BackendPlan(reason, 0 if on_gpu else _file_bytes(checkpoint), open_llamacpp)
 
 
 def _unchanged(checkpoint: Checkpoint, backend: Backend) -> Backend:
@@ -147,6 +198,8 @@ def _native_graph(checkpoint: Checkpoint) -> Graph:
 
 
 def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]:
+    if settings.backend != "auto":
+        return settings.backend, "as asked"
     other = "llamacpp" if checkpoint.is_gguf else "torch"
     try:
         graph = _native_graph(checkpoint)
@@ -155,9 +208,15 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]
     if settings.device not in (None, "cpu") and other == "torch":
         return other, f"--device is {settings.device}"
     wants_native = settings.lora or settings.quantization or settings.device == "cpu" or settings.n_gpu_layers == 0
-    torch_refuses = other == "torch" and (graph.is_recurrent or rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES)
+    torch_refuses = other == "torch" and (
+        _origin(checkpoint) or graph.is_recurrent or rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES
+    )
     if not wants_native and not torch_refuses and _has_gpu(other):
         return other, "there is a GPU"
+    if other == "llamacpp" and not (settings.lora or settings.quantization) and find_spec("llama_cpp"):
+        size = packed_bytes(choose_formats(graph, "none"))
+        if _file_bytes(checkpoint) <= current_runtime().memory.room_alone() < size:
+            return other, f"natively its weights would take {size / 1e9:.1f} GB, which do not fit"
     return "native", "the fastest backend on a CPU"
 
 

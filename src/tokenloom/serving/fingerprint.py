@@ -37,7 +37,7 @@ def system_fingerprint(
         "backend": traits.numerics,
         "context": traits.context,  # a small cache lowers it, and answers end there
         "weights": digests,
-        "config": [checkpoint.config, checkpoint.generation],
+        "config": [checkpoint.config, checkpoint.generation, checkpoint.options],
         "tokenizer": [checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens],
         "templates": chat_format
         and [use.template.source for use in (chat_format.without_tools, chat_format.with_tools)],

@@ -23,10 +23,10 @@ from tokenloom.errors import RequestError, SetupError
 from tokenloom.files import read_text
 from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.locate import locate_lora, open_checkpoint
+from tokenloom.models.locate import Wanted, hub_templates, locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
 from tokenloom.options import Body, Options, read_options
-from tokenloom.serving.backend_selection import Progress, plan_backend
+from tokenloom.serving.backend_selection import Progress, check_before_download, plan_backend
 from tokenloom.serving.cache_folders import prefix_folder, weight_folder
 from tokenloom.serving.draft_loading import DraftLoader
 from tokenloom.serving.engine_assembly import StoredPages, start_engine
@@ -54,12 +54,13 @@ class ModelLoader:
         choose_instruction_set(settings.kernels)
         self._processors = load_processors(settings.logits_processor)
         operators = _options_in(settings.defaults, "--defaults")
-        checkpoint = replace(open_checkpoint(settings.model), wanted_context=settings.max_model_len)
+        checkpoint = _open_model(settings)
         self._checkpoint = checkpoint
         generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
         if suppressed := checkpoint.generation.get("suppress_tokens"):
             generation["banned_tokens"] = suppressed
-        self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json") | operators
+        self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json")
+        self._defaults |= _options_in(checkpoint.options, f"{checkpoint.name}'s Modelfile") | operators
         templates = _chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
         self._prefix_folder = prefix_folder(settings)
@@ -76,7 +77,7 @@ class ModelLoader:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
             self._chat_format = detect_chat_format(templates, self._tokenizer_file, *parsers)
         self.weight_bytes = self._backend_plan.weight_bytes + (self._draft.weight_bytes if self._draft else 0)
-        current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes)
+        current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes, self._backend_plan.advise)
 
     def load(self, progress: Progress = lambda share: None) -> Model:
         settings = self._settings
@@ -157,14 +158,30 @@ class ModelLoader:
         return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, reply)
 
 
+def _open_model(settings: EngineSettings) -> Checkpoint:
+    def check(checkpoint: Checkpoint) -> None:
+        check_before_download(replace(checkpoint, wanted_context=settings.max_model_len), settings)
+
+    wanted = Wanted(settings.revision, settings.hf_file, needs_template=settings.chat_template is None, check=check)
+    return replace(open_checkpoint(settings.model, wanted), wanted_context=settings.max_model_len)
+
+
 def _open_draft(settings: EngineSettings) -> Checkpoint | None:
     if settings.draft_model is None:
         return None
     if not settings.speculation:
         log.info("--draft-model has no effect with --no-speculation")
         return None
+
+    def check(draft: Checkpoint) -> None:
+        if not is_only_mtp(draft):
+            check_before_download(draft, EngineSettings(model=draft.name))
+
     try:
-        return replace(open_checkpoint(settings.draft_model), wanted_context=settings.max_model_len)
+        return replace(
+            open_checkpoint(settings.draft_model, Wanted(is_draft=True, check=check)),
+            wanted_context=settings.max_model_len,
+        )
     except SetupError as error:
         raise SetupError(f"--draft-model: {error}") from None
 
@@ -189,7 +206,9 @@ def _chat_bos(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:
 def _chat_templates(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, Template]:
     sources = checkpoint.chat_templates
     given = settings.chat_template
-    if given is not None:
+    if given is not None and not os.path.exists(given) and (published := hub_templates(given)):
+        sources = published
+    elif given is not None:
         source = read_text(Path(given).expanduser()) if os.path.exists(given) or "{" not in given else given
         if "messages" not in source:
             raise SetupError("--chat-template is not a chat template: it never uses `messages`")
@@ -199,4 +218,8 @@ def _chat_templates(settings: EngineSettings, checkpoint: Checkpoint) -> dict[st
     if "default" not in sources:
         return {}
     limits = (settings.max_template_seconds, settings.max_template_output)
-    return {name: Template(sources[name], *limits) for name in ("default", "tool_use") if name in sources}
+    return {
+        name: Template(checkpoint.template_prelude + sources[name], *limits)
+        for name in ("default", "tool_use")
+        if name in sources
+    }

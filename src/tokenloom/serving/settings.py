@@ -26,8 +26,17 @@ def _automatic(value: Any) -> Any:
     return None if str(value) in ("0", "-1", "auto") else value
 
 
+def _quantization(value: Any) -> Any:
+    """In vLLM the flag names the format that the weights have, which we take from their config."""
+    name = value.lower() if isinstance(value, str) else value
+    if name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4"):
+        return None
+    return name.removesuffix("_m") if name in ("q4_k_m", "q5_k_m") else name
+
+
 _AUTOMATIC = BeforeValidator(_automatic)
 _PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+_QUANTIZATION = BeforeValidator(_quantization)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 # The names that vLLM and llama-server have for the same formats. Where theirs covers several, the template decides.
 _TOOL_PARSERS = {"qwen3_xml": "qwen3_coder", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"}
@@ -62,13 +71,17 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     model: Annotated[str, Also("-m", "-hf", "--hf-repo")] = Field(min_length=1)
-    """A Hugging Face id, a folder, a .gguf file or repo:QUANT."""
+    """A Hugging Face id or URL, repo:QUANT, a folder, a .gguf file, or the name of a model that Ollama has."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The repository's branch, tag or commit, such as an ExLlama model's 4.0bpw. Default: main."""
+    hf_file: Annotated[str | None, Also("-hff")] = Field(default=None, min_length=1)
+    """The repository's GGUF file, in place of a :QUANT."""
     served_model_name: Annotated[str | None, Also("--alias", "-a")] = None
     """The name that clients see. Default: the model's id."""
     backend: Literal["auto", "native", "torch", "llamacpp"] = "auto"
     """What runs the model."""
-    quantization: Annotated[Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _LOWER_CASE] = None
-    """The format that weights are turned into as they load. Default: q8_0; a GGUF file as it is."""
+    quantization: Annotated[Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _QUANTIZATION] = None
+    """What weights of 8 bits or more, and ExLlama's, are turned into. Default: q8_0; a GGUF file as it is."""
     threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""
     pin_threads: bool = True
@@ -128,7 +141,7 @@ class EngineSettings(BaseModel):
     )
     """The most that a draft model or an MTP head drafts for a sequence in a step. It stops where more do not pay."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
-    """A Jinja template, or a file that holds one, in place of the model's."""
+    """A Jinja template in place of the model's; or a file that holds one, or hf.co/OWNER/NAME for a repository's."""
     tool_call_parser: Annotated[str, _one_of(["auto", *FAMILIES], _TOOL_PARSERS)] = "auto"
     """The format of tool calls, by its name in structured-output.md. Default: whichever the chat template writes."""
     reasoning_parser: Annotated[

@@ -1,12 +1,14 @@
 """GGUF files, presented as any other checkpoint."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.gguf.container import read_parts
 from tokenloom.models.gguf.naming import translate
 from tokenloom.models.gguf.nvfp4 import join_nvfp4
+from tokenloom.models.gguf.ollama_dialect import restate
 from tokenloom.models.gguf.vocabulary import GgufVocabulary
+from tokenloom.models.weight_file import WeightFile
 
 _SAMPLING = {
     "general.sampling.temp": "temperature",
@@ -18,8 +20,9 @@ _SAMPLING = {
 }
 
 
-def read_gguf(name: str, path: Path) -> Checkpoint:
-    files, metadata, tensors = read_parts(path)
+def read_gguf(name: str, files: Sequence[WeightFile]) -> Checkpoint:
+    """The files are all the parts of one model, in order."""
+    metadata, tensors = restate(name, *read_parts(files))
     vocabulary = GgufVocabulary(name, metadata)
     config, tensors, unknown_keys = translate(metadata, join_nvfp4(name, tensors))
     templates = {
@@ -31,7 +34,7 @@ def read_gguf(name: str, path: Path) -> Checkpoint:
         path=files[0].path,
         config=config,
         tensors=tensors,
-        files=files,
+        files=tuple(files),
         tokenizer_json=vocabulary.tokenizer_json(),
         chat_templates={key: source for key, source in templates.items() if isinstance(source, str)},
         named_tokens=vocabulary.named_tokens(),

@@ -5,13 +5,12 @@ The gguf package's own reader trusts those counts, and takes seconds over a larg
 
 import math
 import struct
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Tensor
 from tokenloom.models.gguf.tensor_types import DROPPED_TYPES, TYPES
-from tokenloom.models.split_files import PART, count_parts
 from tokenloom.models.weight_file import WeightFile
 
 _BUFFER_BYTES = 1 << 20
@@ -88,17 +87,14 @@ class _Cursor:
         )
 
 
-def read_parts(path: Path) -> tuple[tuple[WeightFile, ...], dict[str, Any], dict[str, Tensor]]:
-    """The files of the model that this one is a part of, the first one's metadata, and the tensors of all."""
-    count = count_parts(path.name)
-    names = [PART.sub(f"-{number:05}-of-{count:05}", path.name) for number in range(1, count + 1)]
-    files = tuple(WeightFile(path.with_name(name)) for name in names)
+def read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The first file's metadata, and the tensors of all."""
     metadata, tensors = _read_file(files[0])
-    if metadata.get("split.count", 1) not in (0, count):
-        raise SetupError(f"{path} is one of {metadata['split.count']} parts; they must keep their -0000N-of- names")
+    if (count := metadata.get("split.count", 1)) not in (0, len(files)):
+        raise SetupError(f"{files[0].path} is one of {count} parts; they must keep their -0000N-of- names")
     for other in files[1:]:
         tensors |= _read_file(other)[1]
-    return files, metadata, tensors
+    return metadata, tensors
 
 
 def _read_file(file: WeightFile) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -29,8 +29,6 @@ _SETTINGS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
-    "rope.global.freq_base": "rope_theta",  # these two are Ollama's
-    "rope.local.freq_base": "rope_local_base_freq",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",

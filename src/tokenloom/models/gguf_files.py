@@ -1,0 +1,45 @@
+"""The names of GGUF files: which of them are models, and which are parts of one."""
+
+import re
+from collections.abc import Iterable
+
+PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # as in model-00002-of-00003.gguf
+# As in llama.cpp, the case counts: a model that has its MTP head inside is often called Model-MTP-Q8_0.
+_COMPANIONS = re.compile(r"(?i:mmproj|imatrix)|mtp-|eagle3-|dflash-|dspark-")
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
+
+
+def count_parts(name: str) -> int:
+    found = PART.search(name)
+    return max(int(found[1]), 1) if found else 1
+
+
+def all_parts(name: str) -> list[str]:
+    """The files of the model that this one is, or is a part of."""
+    count = count_parts(name)
+    return [PART.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """The first file of each model, in order. Draft heads, projectors and importance matrices are no models."""
+    return [name for name in _first_parts(names) if not _COMPANIONS.search(name.rpartition("/")[2])]
+
+
+def choose_gguf(names: Iterable[str], quant: str | None, accepts_mtp: bool = False) -> list[str]:
+    """The first files of the model that llama.cpp would take: one, or more if it is there both whole and split.
+
+    `quant` may also be a whole name. With none, it is Q4_K_M, or else Q8_0, or else the first there is.
+    """
+    firsts = _first_parts(names)
+    models = gguf_models(firsts) + [name for name in firsts if accepts_mtp and "mtp-" in name]
+    named = [name for name in firsts if quant and PART.sub("", name.rpartition("/")[2]) == PART.sub("", quant)]
+    tags = [re.escape(tag) for tag in ([quant.removesuffix(".gguf")] if quant else _USUAL_QUANTS)]
+    # llama.cpp has only the second pattern, by which F16 finds BF16 first.
+    patterns = [pattern for tag in tags for pattern in (rf"(?<![a-z0-9]){tag}[.-]", rf"{tag}[.-]")]
+    tagged = (name for pattern in patterns for name in models if re.search(pattern, name, re.IGNORECASE))
+    chosen = next(iter(named), None) or next(tagged, None if quant else next(iter(models), None))
+    return [name for name in firsts if chosen and PART.sub("", name) == PART.sub("", chosen)]
+
+
+def _first_parts(names: Iterable[str]) -> list[str]:
+    return sorted({PART.sub(r"-00001-of-\1", name) for name in names if name.endswith(".gguf")})

@@ -1,0 +1,34 @@
+"""One line for each way in which the hub can fail."""
+
+import contextlib
+from collections.abc import Iterator
+
+from huggingface_hub import errors
+
+from tokenloom.errors import SetupError
+from tokenloom.models.hub.names import HubName
+
+
+class NotOnHubError(SetupError):
+    """The hub does not have it, or could not be asked."""
+
+
+@contextlib.contextmanager
+def hub_errors(shown: str, model: HubName) -> Iterator[None]:
+    """`shown` is the name as the user gave it."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except errors.GatedRepoError:
+        page = f"https://huggingface.co/{model.repository}"
+        raise SetupError(f"{shown} is gated: accept its terms at {page}, then set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise NotOnHubError(f"{shown}: no such folder or hub model (set HF_TOKEN if it is private)") from None
+    except errors.RevisionNotFoundError:
+        raise NotOnHubError(f"{model.repository} has no branch, tag or commit {model.revision}") from None
+    except errors.OfflineModeIsEnabled:
+        raise NotOnHubError(f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set") from None
+    except Exception as error:  # the hub's client lets through whatever its HTTP library raises
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise NotOnHubError(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None

@@ -1,5 +1,6 @@
 """Models in Ollama's store. test_families.py has the newer families in its dialect of GGUF."""
 
+import re
 
 import gguf
 import pytest
@@ -41,8 +42,8 @@ def store(tmp_path, monkeypatch):
 
 
 def prompt_of(llm, messages):
-    tokens = llm.chat(messages, max_tokens=1, return_token_ids=True).prompt_tokens
-    return models.tokenizer_file_of(models.SMALL).tokenizer.decode(list(tokens), skip_special_tokens=False)
+    tokens = [each.id for each in llm.chat(messages, max_tokens=1, prompt_logprobs=0).prompt_tokens]
+    return models.tokenizer_file_of(models.SMALL).tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_a_base_model_loads_and_a_missing_rope_base_is_told(store, blobs, caplog
         ({}, lambda text: text.replace("sha256:", "../"), "not a manifest"),
         (
             {},
-            lambda text: text[:-90] + text[-90:].translate(str.maketrans("012", "120")),
+            lambda text: re.sub(r"(image.model.*sha256:).{8}", r"\g<1>00000000", text),
             "`ollama pull tiny` completes",
         ),
     ],

@@ -64,7 +64,8 @@ def test_exl2_follows_its_description(tmp_path):
             words = stored["q_weight"][starts[group] : starts[group + 1], output]
             step = (stream_of(stored["q_scale"][group]) >> 4 * output & 15) + 1
             codes = [stream_of(words) >> at & 2**bits - 1 for at in range(0, 32 * len(words), bits)]
-            column += [(code - 2 ** (bits - 1)) * step**2 * float(stored["q_scale_max"][group]) / 256 for code in codes]
+            scale = float(np.float16(step**2) * (stored["q_scale_max"][group] / np.float16(256)))
+            column += [(code - 2 ** (bits - 1)) * scale for code in codes]
         assert got[output] == pytest.approx(np.array(column)[stored["q_invperm"]], 1e-6)
 
 

@@ -52,7 +52,7 @@ def _glm(own):
     return changes
 
 
-# By a family of support/families.py: its architecture's name, its changed keys (None drops one), and its tensors' names.
+# By a family of support/families.py: its architecture, its changed keys (None drops one), and its tensors' names.
 DIALECTS = {
     "qwen3.5": (None, _qwen, {r"ssm_dt\.bias": "ssm_dt"}),
     "qwen3.5 moe": (None, lambda own: _qwen(own) | {"norm_top_k_prob": True}, {r"ssm_dt\.bias": "ssm_dt"}),

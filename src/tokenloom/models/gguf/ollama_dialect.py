@@ -19,7 +19,7 @@ _NO_SPLIT = (None, "", "default")
 _GEMMA3_TEMPLATE = """
 {{- bos_token }}
 {%- set has_system = messages and messages[0].role == "system" %}
-{%- for message in messages[1:] if has_system else messages %}
+{%- for message in (messages[1:] if has_system else messages) %}
     {%- if message.role not in ("user", "assistant") %}
         {{- raise_exception("Gemma 3 has only turns of the user and of the model") }}
     {%- endif %}

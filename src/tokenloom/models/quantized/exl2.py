@@ -64,8 +64,10 @@ def _matrix(parts: Parts, module: str) -> Tensor:
             places = order[firsts[group] : firsts[group + 1]]
             unpack_into(codes, own_words[:, starts[group] : starts[group + 1]], int(bits[group]), places)
             groups[places] = group
-        roots = unpack(array(steps, np.uint32), 4, in_order(outputs)).T[first : first + count] + np.float32(1)
-        scales = parts.finite(largest.name, roots * roots * largest.floats() / 256)
+        roots = unpack(array(steps, np.uint32), 4, in_order(outputs)).T[first : first + count] + np.float16(1)
+        # In f16, as when the codes were chosen. With 8 bits the factor is subnormal, and is rounded by up to 1%.
+        with np.errstate(over="ignore", invalid="ignore"):
+            scales = parts.finite(largest.name, roots * roots * (array(largest, np.float16) / np.float16(256)))
         return scale(codes, INTEGERS, groups, scales, (2 ** (bits - 1)).astype(np.float32))
 
     return padded(f"{module}.weight", "EXL2", (outputs, inputs), 32, read)

@@ -1,7 +1,9 @@
 """The cores and the memory that this process may use, inside a container or a systemd unit too."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,3 +79,9 @@ def _lines(file: Path) -> list[str]:
         return file.read_text().splitlines()
     except OSError:
         return []
+
+
+def return_freed_memory() -> None:
+    """glibc keeps small pieces that are freed. Building a large tokenizer leaves over 100 MB of those."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

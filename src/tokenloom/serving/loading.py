@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.backends.ledger import MemoryAccount
+from tokenloom.backends.machine import return_freed_memory
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.backends.runtime import current_runtime
@@ -99,6 +100,7 @@ class ModelLoader:
             account.finish_loading(backend.traits)
             model = self._assemble(backend, account, draft_model)
             unless_loaded.pop_all()  # the engine closes them now
+        return_freed_memory()
         return model
 
     def _assemble(self, backend: Backend, account: MemoryAccount, draft_model: DraftModel | None) -> Model:

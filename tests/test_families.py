@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from support.families import FAMILIES, TOKENS, as_published, assert_close, edit_
 from support.ollama import DIALECTS, as_ollama_writes
 from tokenloom import _kernels
 from tokenloom.backends.formats import choose_formats, packed_bytes
+from tokenloom.backends.protocol import Capacity
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph
 from tokenloom.models.gguf.container import read_parts
@@ -136,6 +138,18 @@ def test_a_family_in_ollamas_dialect_gives_the_same_logits(family, converted, mo
     monkeypatch.setattr("tokenloom.models.gguf.read_parts", lambda files: as_ollama_writes(family, *read_parts(files)))
     assert np.array_equal(models.logits_of(models.native(converted[family]), TOKENS[:99]), expected)
     assert not models.checkpoint(converted[family]).foreign_tokenizer
+
+
+@pytest.mark.extras
+def test_libllamas_cache_is_priced_by_the_layers_that_have_one(converted):
+    from tokenloom.backends.llamacpp import LlamaCppBackend
+
+    model = models.checkpoint(converted["granite"])
+    heads = model.config["num_key_value_heads"]
+    assert heads[0] == 0
+    with closing(LlamaCppBackend(model, Capacity(256, 1), 1, 0)) as backend:
+        positions = backend.traits.context * backend.traits.cache.full.count
+        assert backend.traits.reserved_bytes == positions * sum(heads) * model.config["head_dim"] * 4
 
 
 def test_mxfp4_keeps_its_size(tiny_family):

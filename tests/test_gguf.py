@@ -105,6 +105,23 @@ def test_nvfp4_takes_in_each_experts_factor():
     assert np.array_equal(joined.floats(), weights.reshape(2, 6, 128) * factors[:, None, None])
 
 
+@pytest.mark.parametrize(
+    ("is_installed", "outcome"), [(True, "llamacpp: natively its"), (False, "--backend llamacpp runs")]
+)
+def test_a_file_that_fits_only_at_its_own_size_goes_to_llama_cpp(tmp_path, monkeypatch, is_installed, outcome):
+    models.save_tiny(tmp_path, hidden_size=256, intermediate_size=1024, num_attention_heads=4)
+    path = write_gguf(tmp_path, tmp_path / "a.gguf", "TQ1_0")
+
+    def plan_other(kind, checkpoint, settings, reason):
+        raise SetupError(f"{kind}: {reason}")
+
+    monkeypatch.setattr("tokenloom.backends.ledger.MemoryLedger.room_alone", lambda self: path.stat().st_size)
+    monkeypatch.setattr("tokenloom.serving.backend_selection.find_spec", lambda name: is_installed or None)
+    monkeypatch.setattr("tokenloom.serving.backend_selection._plan_other", plan_other)
+    with pytest.raises(SetupError, match=outcome):
+        LLM(str(path), n_gpu_layers=0)
+
+
 def retyped(code):
     """Gives the embeddings another type."""
     entry = b"token_embd.weight" + struct.pack("<IQQ", 2, 96, 300)

@@ -9,7 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from support import models
+from support.families import edit_config
 from support.quantized import CASES, SHAPE, module_of, probes, write_safetensors
+from tokenloom import LLM
 from tokenloom.backends.formats import choose_formats, packed_bytes
 from tokenloom.errors import SetupError
 from tokenloom.models.architectures import build_graph
@@ -99,6 +101,8 @@ def test_g_idx_names_each_inputs_scale(tmp_path):
     del ones["weight_g_idx"]
     codes = matrix_of(tmp_path, "int4 g_idx", ones).floats()
     assert np.array_equal(got, codes * stored["weight_scale"][:, stored["weight_g_idx"]])
+    unset = matrix_of(tmp_path, "int4 g_idx", stored | {"weight_g_idx": np.full(SHAPE[1], -1, np.int32)})
+    assert np.array_equal(unset.floats(), codes * stored["weight_scale"].repeat(32, axis=1))
 
 
 def test_fp8_blocks_at_the_edges_are_smaller(tmp_path):
@@ -229,6 +233,21 @@ def test_quantization_chooses_what_is_decoded_into(plain_folders, tmp_path, case
     assert error(models.logits_of(backend, TOKENS), expected) < 0.4
 
 
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"dynamic": {"-:.*attn.*": {}}}, "INT4"),
+        ({"desc_act": True, "static_groups": True}, "INT4"),
+        ({"dynamic": {".*down.*": {"sym": False}}}, "UINT4_G128"),
+        ({"dynamic": {".*down.*": {"desc_act": True}}}, "Q8_0"),
+    ],
+)
+def test_experts_are_decoded_only_if_their_inputs_may_be_out_of_order(plain_folders, tmp_path, config, kind):
+    folder = quantize(plain_folders("qwen3_moe"), tmp_path / "model", "gptq desc_act" if kind == "Q8_0" else "gptq")
+    edit_config(folder, lambda own: own | {"quantization_config": CASES["gptq"][0] | config})
+    assert {each for tensor, each in formats_of(folder, "q8_0").items() if ".experts." in tensor.name} == {kind}
+
+
 def test_old_folders_are_recognized(plain_folders, tmp_path):
     """ExLlamaV2 left the original's config and index beside its own file, and AutoGPTQ had a config of its own."""
     plain = plain_folders("llama")
@@ -333,3 +352,8 @@ def test_damaged_files_give_weights_or_one_clear_line(tmp_path, case, rounds=60)
             assert str(refusal).startswith("model") and "\n" not in str(refusal)
             refusals += 1
     assert refusals > rounds / 5
+
+
+def test_the_torch_backend_refuses_them_by_name(plain_folders, tmp_path):
+    with pytest.raises(SetupError, match="AWQ weights run only natively"):
+        LLM(str(quantize(plain_folders("llama"), tmp_path / "model", "awq")), backend="torch", quantization="awq")

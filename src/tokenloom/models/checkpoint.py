@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._kernels import Format, dequantize
+from tokenloom._kernels import Format, dequantize, stored_row_bytes
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.grids import grid_of
 from tokenloom.models.weight_file import WeightFile
@@ -80,6 +80,10 @@ class Tensor:
         return Tensor(self.name, self.dtype, (inputs, outputs), source, 0, self.num_bytes)
 
     def floats(self) -> NDArray[np.float32]:
+        if self.dtype not in Format.__members__ or not stored_row_bytes(
+            Format[self.dtype], self.shape[-1] if self.shape else 1
+        ):
+            raise SetupError(f"the tensor {self.name} of shape {self.shape} cannot be read in {self.dtype}")
         data = self.read()
         if self.dtype not in FLOATS:
             values = np.empty((self.size // self.shape[-1], self.shape[-1]), np.float32)

@@ -34,7 +34,9 @@ def read_folder(
     if not weights:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for listed in weights.values() for key, tensor in listed.items()}
-    tensors = join_quantized(name, _quantization_config(folder, config), tensors)
+    if quantization := _quantization_config(folder, config):
+        config["quantization_config"] = quantization  # so that fingerprints and caches cover it, wherever it is kept
+    tensors = join_quantized(name, quantization, tensors)
     if not (folder / "tokenizer.json").exists():
         raise SetupError(f"{name} has no tokenizer.json")
     tokenizer = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")

@@ -11,7 +11,7 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.folder import read_folder, read_templates
 from tokenloom.models.gguf_files import all_parts, choose_gguf
 from tokenloom.models.hub.names import parse_hub_name
-from tokenloom.models.ollama import find_manifest, ollama_names, read_ollama
+from tokenloom.models.ollama import describe_store, find_manifest, read_ollama
 from tokenloom.models.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
@@ -106,5 +106,4 @@ def _download(model: str, wanted: Wanted) -> Path:
         if "/" in model:
             raise
         # Nearly every name on the hub has an owner, so this one was probably meant for Ollama.
-        others = f", only {', '.join(names)[:400]}" if (names := ollama_names()) else ""
-        raise SetupError(f"{error}. Ollama's store does not have it either{others}") from None
+        raise SetupError(f"{error}. {describe_store()}") from None

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _REGISTRY = "registry.ollama.ai"
 _HOSTS = {"ollama.com": _REGISTRY, "huggingface.co": "hf.co"}
-_SERVICE_STORE = "/usr/share/ollama/.ollama/models"  # where its installer for Linux puts them
+_SERVICE_HOME = "/usr/share/ollama"  # of the account that its installer for Linux makes
 _NAME = re.compile(r"(?:https?://|ollama://)?(?:(?:(\w[\w.:-]*)/)?(\w[\w.-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 _OPTIONS = (
@@ -38,10 +38,14 @@ def find_manifest(model: str) -> Path | None:
     return next((path for path in _manifests() if _identity(path) == wanted), None)
 
 
-def ollama_names() -> list[str]:
-    """As `ollama list` gives them."""
+def describe_store() -> str:
+    """For the error of a name that is not in it."""
     names = ("{}/{}/{}:{}".format(*path.parts[-4:]) for path in _manifests())
-    return sorted({name.removeprefix(f"{_REGISTRY}/").removeprefix("library/") for name in names})
+    if listed := sorted({name.removeprefix(f"{_REGISTRY}/").removeprefix("library/") for name in names}):
+        return f"Ollama's store does not have it either, only {', '.join(listed)[:400]}"
+    if os.path.exists(_SERVICE_HOME) and not os.access(_SERVICE_HOME, os.X_OK):
+        return f"Ollama's store in {_SERVICE_HOME} may have it, but can be read only by the group ollama"
+    return "Ollama's store does not have it either"
 
 
 def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpoint:
@@ -79,7 +83,7 @@ def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpo
 
 def _manifests() -> list[Path]:
     own = os.environ.get("OLLAMA_MODELS")
-    stores = [own] if own else ["~/.ollama/models", _SERVICE_STORE]
+    stores = [own] if own else ["~/.ollama/models", f"{_SERVICE_HOME}/.ollama/models"]
     folders = [Path(os.path.expanduser(store), "manifests") for store in stores]
     return [path for folder in folders if os.path.isdir(folder) for path in folder.glob("*/*/*/*")]
 

@@ -71,11 +71,8 @@ def plan_backend(
         graph = _with_drafting_head(_native_graph(checkpoint), checkpoint, settings, mtp_file)
         for lora_id, lora in enumerate(loras, 1):
             graph = with_lora(graph, lora, lora_id)
-        if (
-            checkpoint.is_gguf
-            and "rope_theta" not in checkpoint.config
-            and any(isinstance(op, RoPE) for op in graph.operations)
-        ):
+        rotates = any(isinstance(op, RoPE) for op in graph.operations)
+        if checkpoint.is_gguf and rotates and "rope_theta" not in checkpoint.config:
             log.warning("%s does not state its RoPE base, so the usual one for its family is used", checkpoint.name)
         sources = [checkpoint, mtp_file] if mtp_file else [checkpoint]
         return _plan_native(graph, sources, settings, weight_folder, reason)
@@ -119,7 +116,7 @@ def _with_drafting_head(
 def _plan_native(
     graph: Graph, sources: list[Checkpoint], settings: EngineSettings, folder: CacheFolder | None, reason: str
 ) -> BackendPlan:
-    quantization = _quantization(sources[0], settings)
+    quantization = settings.quantization or ("none" if sources[0].is_gguf else "q8_0")
     size = packed_bytes(choose_formats(graph, quantization))
     if size < LEAST_CACHED_BYTES:
         folder = None
@@ -136,10 +133,6 @@ def _plan_native(
     is_shared = sharers > 1 and folder is not None and size <= size_limit(folder)
     advise = partial(_smaller_way, graph, sources[0], size)
     return BackendPlan(reason, size // sharers if is_shared else size, open_native, advise)
-
-
-def _quantization(checkpoint: Checkpoint, settings: EngineSettings) -> str:
-    return settings.quantization or ("none" if checkpoint.is_gguf else "q8_0")
 
 
 def _smaller_way(graph: Graph, checkpoint: Checkpoint, refused_bytes: int, room: int) -> str:

@@ -73,12 +73,7 @@ class GgufVocabulary:
 
     def end_tokens(self) -> tuple[int, ...]:
         ends = [token for name in ("eos", "eot", "eom") if (token := self._id(name)) is not None]
-        listed = self._own.get("eos_token_ids")  # Ollama's
-        ends += (
-            [each for each in listed if type(each) is int and 0 <= each < len(self._tokens)]
-            if isinstance(listed, list)
-            else []
-        )
+        ends += [token for token in self._list("eos_token_ids", int) if 0 <= token < len(self._tokens)]  # Ollama's
         usual = {text: token for token, text in enumerate(self._tokens) if text in _ENDS}
         if "<|return|>" in usual and "<|call|>" in usual:  # in gpt-oss, <|end|> ends only one message of a turn
             usual.pop("<|end|>", None)

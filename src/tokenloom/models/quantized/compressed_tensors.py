@@ -81,7 +81,9 @@ def _fp4_matrix(parts: Parts, module: str) -> Tensor:
     name = f"{module}.weight"
     packed = parts.take(f"{module}.weight_packed", ("U8",), None, None)
     outputs, inputs = packed.shape[0], 2 * packed.shape[1]
-    divisor = parts.optional(f"{module}.weight_global_scale", SCALE_TYPES, 1)
+    divisor = parts.tensors.get(f"{module}.weight_global_scale")
+    if divisor is not None and parts.take_any_shape(divisor.name, SCALE_TYPES).size != 1:
+        raise parts.corrupt(divisor.name, "is not a single number")
     group = 32 if divisor is None else nvfp4.GROUP
     if inputs % group:
         raise parts.corrupt(packed.name, f"has {inputs} inputs, which are not whole groups of {group}")
@@ -92,7 +94,7 @@ def _fp4_matrix(parts: Parts, module: str) -> Tensor:
 
     def read(first: int, count: int) -> tuple[Codes, Codes, float]:
         codes = unpack(packed.rows(first, count).read().view(np.uint32).reshape(count, -1), 4, in_order(inputs))
-        return codes, array(scales.rows(first, count), np.uint8), 1 / (float(divisor.floats()[0]) or math.nan)
+        return codes, array(scales.rows(first, count), np.uint8), 1 / (divisor.floats().item() or math.nan)
 
     return nvfp4.nvfp4_tensor(parts, name, (outputs, inputs), read)
 
@@ -141,6 +143,11 @@ def _integer_matrix(parts: Parts, module: str, scheme: Mapping[str, Any]) -> Ten
             return unpack(array(zeros, np.uint32).T, bits, in_order(outputs)).T[first : first + count]
         return np.broadcast_to(array(zeros, np.uint8) + middle, (outputs, groups))[first : first + count]
 
+    def read_groups() -> Indices:
+        assert order is not None
+        stored = array(order, np.int32)
+        return in_order(inputs) // np.int32(group_size) if (stored == -1).all() else stored  # -1 is unset
+
     matrix = IntegerMatrix(
         name,
         _ORIGIN,
@@ -151,6 +158,6 @@ def _integer_matrix(parts: Parts, module: str, scheme: Mapping[str, Any]) -> Ten
         read_codes,
         read_scales,
         read_zeros if zeros else None,
-        (lambda: array(order, np.int32)) if order else None,
+        read_groups if order else None,
     )
     return integer_tensor(parts, matrix)

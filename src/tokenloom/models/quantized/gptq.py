@@ -33,6 +33,13 @@ def stated_group_size(parts: Parts, name: str, inputs: int, groups: int) -> int:
     return inputs // groups
 
 
+def _may_be(parts: Parts, key: str, value: bool) -> bool:
+    """Unless the config rules that value out for every matrix. Its `dynamic` has exceptions, by pattern."""
+    dynamic = parts.settings.get("dynamic")
+    exceptions = [each for each in dynamic.values() if isinstance(each, dict)] if isinstance(dynamic, dict) else []
+    return bool(parts.settings.get(key, value)) == value or any(each.get(key) == value for each in exceptions)
+
+
 def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
     name = f"{module}.weight"
     words = parts.take(f"{module}.qweight", ("I32",), None, None)
@@ -47,8 +54,8 @@ def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
     inputs = words.shape[0] * 32 // bits
     group_size = stated_group_size(parts, scales.name, inputs, scales.shape[0])
     groups = parts.optional(f"{module}.g_idx", ("I32",), inputs)
-    is_reordered = parts.settings.get("desc_act", True) or parts.settings.get("dynamic")
-    is_symmetric = parts.settings.get("sym") is True and not parts.settings.get("dynamic")
+    is_reordered = group_size < inputs and _may_be(parts, "desc_act", True) and _may_be(parts, "static_groups", False)
+    is_symmetric = not _may_be(parts, "sym", False)
 
     def read_zeros(first: int, count: int) -> Codes:
         stored = array(zeros, np.uint32)
@@ -62,7 +69,7 @@ def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
         if is_symmetric and (read_zeros(first, count) != 2 ** (bits - 1)).any():
             raise parts.corrupt(zeros.name, "does not fit the config's sym and checkpoint_format")
         if groups and not is_reordered and (array(groups, np.int32) != in_order(inputs) // group_size).any():
-            raise parts.corrupt(groups.name, "is out of order, though the config's desc_act is false")
+            raise parts.corrupt(groups.name, "is out of order, though by the config it cannot be")
         return unpack(columns(words, np.uint32, first, count).T, bits, places)
 
     def read_scales(first: int, count: int) -> Floats:

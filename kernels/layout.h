@@ -147,12 +147,12 @@ constexpr const Codebook& codebook_of(Format format) {
 
 // All that a product's arithmetic depends on. Layouts that agree on it share the loops that read no panel.
 //
-// Without VNNI, x86 sums products in 16 bits. `reach` in loops/prepare.h sees to it that WordGroups groups of
-// them fit, and the other instruction sets round their inputs in the same way, for the sake of the same bits.
-template <int CodeBits, int WordGroups, int Parts, int Minimums>
+// Without VNNI, x86 sums products in 16 bits. So that they fit, the inputs are rounded with room for sums of
+// SummedInputs of them. The other instruction sets do so too, for the sake of the same bits.
+template <int CodeBits, int SummedInputs, int Parts, int Minimums>
 struct Arithmetic {
-  static constexpr int kCodeBits = CodeBits;  // 4, 6 or 8; with 8 the zero is 128
-  static constexpr int kWordGroups = WordGroups;
+  static constexpr int kCodeBits = CodeBits;                  // 4, 6 or 8; with 8 the zero is 128
+  static constexpr int kSummedInputs = SummedInputs;          // see `reach` in loops/prepare.h
   static constexpr int kParts = Parts, kMinimums = Minimums;  // in a block
 };
 
@@ -165,8 +165,11 @@ struct QuantLayout {
   // Such small codes can be multiplied by their steps and still be bytes, which leaves a block one scale.
   static constexpr bool kStepsAreInCodes = kSteps == Steps::kNibbles;
   static constexpr int kCodeBits = kZero == 128 ? 8 : kBits > 4 || kLooksUp || kStepsAreInCodes ? 6 : 4;
-  static constexpr int kWordGroups = kBits == 8 ? 1 : kZero == 128 ? 2 : kBlock / 4 / kParts;
-  using Sums = Arithmetic<kCodeBits, kWordGroups, kStepsAreInCodes ? 1 : kParts, kHasMinimum ? kParts : 0>;
+  static constexpr int kSummedInputs = kStepsAreInCodes             ? 16
+                                       : kCodeBits == 8 && kLooksUp ? 4
+                                       : kCodeBits > 4              ? 2
+                                                                    : 1;
+  using Sums = Arithmetic<kCodeBits, kSummedInputs, kStepsAreInCodes ? 1 : kParts, kHasMinimum ? kParts : 0>;
 
   static constexpr int kFactorLines = kSteps == Steps::kPowersOfTwo           ? 0
                                       : kSteps == Steps::kE5M3 || kHasMinimum ? 2

@@ -45,7 +45,7 @@ def error(got, expected):
 
 def extreme_rows(width):
     """With the highest codes, these come closest to overflowing a sum in 16 bits."""
-    patterns = ([1], [-1], [1, 0], [1, -1], [1, 1, 0, 0, 0, 0, 0, 0], [0.503, 0.497])
+    patterns = ([1], [-1], [1, 0], [1, -1], [1, 1, 0, 0, 0, 0, 0, 0], [0.503, 0.497], [1, 1, 0, 0])
     return np.array([np.resize(pattern, width) for pattern in patterns], np.float32)
 
 
@@ -117,7 +117,7 @@ def test_passes_over_logits(name, size):
 def test_stored_formats_keep_their_values(name, kind):
     width = 768 if BLOCKS[kind][0] > 32 else 736  # MXFP4's blocks go in pairs, so the last is alone
     data, weights = random_blocks(kind, 40, width)
-    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(24, width), extreme_rows(width)])
+    cpu, rows = Cpu(ThreadPool(2), name), np.concatenate([normal(23, width), extreme_rows(width)])
     matrix, out = cpu.allocate(40, width, Format[kind]), np.zeros((30, 64), np.float32)
     for first in (32, 0):
         cpu.pack_rows(matrix, first, data[first : first + 32].ravel(), Format[kind], grid_of(kind))

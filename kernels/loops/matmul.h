@@ -78,8 +78,7 @@ template <class Sums, int Rows, int Vecs, class Block>
 TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, const InputBlock* inputs) {
   using D = Dot<Sums::kCodeBits>;
   constexpr int kGroups = kBlock / 4 / Sums::kParts;
-  constexpr bool kIsInStretches =
-      1 < Sums::kWordGroups && Sums::kWordGroups < kGroups && requires { typename D::InWords; };
+  constexpr bool kIsInStretches = Sums::kSummedInputs == 4 && requires { typename D::InWords; };
   const auto input = [&](int r) -> const InputBlock& { return inputs[r * kChunkBlocks]; };
   TL_UNROLL for (int part = 0; part < Sums::kParts; ++part) {
     const auto codes = [&](int v, int group)
@@ -90,7 +89,7 @@ TL_INLINE void add_block(Tile<Rows, Vecs>& tile, const Block& block, int half, c
     if constexpr (Rows > 1 && requires { D::kTakesRowsInPairs; }) {
       D::template sum_in_pairs<Rows, kGroups>(sums, codes, values, start);
     } else if constexpr (kIsInStretches) {
-      sum_in_stretches<typename D::InWords, kGroups, Sums::kWordGroups>(sums, codes, values, start);
+      sum_in_stretches<typename D::InWords, kGroups, 2>(sums, codes, values, start);
     } else {
       sum_by_fours<D, kGroups>(sums, codes, values, start);
     }

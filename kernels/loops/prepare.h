@@ -4,20 +4,33 @@
 namespace tokenloom {
 namespace {
 
-// What the range of the inputs has to cover, for the sums in 16 bits that `Arithmetic` describes. Each of
-// those takes two neighbours from every group. Codes are never negative and at most 255, so one group fits
-// if the inputs, and the sum of each two, are at most 128 in size. Two groups of looked-up codes, which are
-// at most 241, fit if their four inputs' positive and negative parts each sum to at most 135.
+// Adds up the lanes whose products share a sum in 16 bits: two neighbours from each of one, two or four
+// groups.
+template <int Lanes>
+TL_INLINE Vec sum_in_words(Vec x) {
+  x = x + exchange<1>(x);
+  if constexpr (Lanes >= 4) x = x + exchange<4>(x);
+  if constexpr (Lanes >= 8) x = x + exchange<8>(x);
+  return x;
+}
+
+// What the range of a block's inputs has to cover. Codes are never negative, so a sum of products is largest
+// where all the positive inputs meet the highest code, or all the negative ones. Once rounded, those may add
+// up to 128 of two inputs, for codes up to 255; 135 of four, for 241; and 728 of sixteen, for 45.
 template <class Sums>
-TL_INLINE Vec reach(Vec x) {
-  if constexpr (Sums::kWordGroups == 2) {
-    const auto of_four = [](Vec own) {
-      const Vec pair = own + exchange<1>(own);
-      return pair + exchange<4>(pair);
-    };
-    return max(abs(x), (of_four(abs(x)) + abs(of_four(x))) * splat(0.48f));
-  }
-  return Sums::kCodeBits > 4 ? max(abs(x), abs(x + exchange<1>(x))) : abs(x);
+TL_INLINE Vec reach(Vec low, Vec high) {
+  constexpr int kInputs = Sums::kSummedInputs;
+  const Vec each = max(abs(low), abs(high));
+  const auto twice_larger_side = [](Vec sizes, Vec values) {
+    return sum_in_words<kInputs>(sizes) + abs(sum_in_words<kInputs>(values));
+  };
+  if constexpr (kInputs == 2) return max(each, max(abs(sum_in_words<2>(low)), abs(sum_in_words<2>(high))));
+  if constexpr (kInputs == 4)
+    return max(each,
+               max(twice_larger_side(abs(low), low), twice_larger_side(abs(high), high)) * splat(0.48f));
+  if constexpr (kInputs == 16)
+    return max(each, twice_larger_side(abs(low) + abs(high), low + high) * splat(0.089f));
+  return each;
 }
 
 // Some blocks of inputs, and where each goes.
@@ -44,8 +57,7 @@ TL_INLINE void quantize(Blocks<N>& blocks, int zero) {
   constexpr int kSums = Sums::kMinimums > 0 ? Sums::kMinimums : Sums::kParts;
   const auto add = [](Vec a, Vec b) { return a + b; };
   Vec largest[N], low_steps[N], high_steps[N], sums[N], second_sums[N];
-  TL_UNROLL for (int i = 0; i < N; ++i) largest[i] =
-      max(reach<Sums>(blocks.low[i]), reach<Sums>(blocks.high[i]));
+  TL_UNROLL for (int i = 0; i < N; ++i) largest[i] = reach<Sums>(blocks.low[i], blocks.high[i]);
   across_lanes_of_each(largest, [](Vec a, Vec b) { return max(a, b); });
   float inverses[N];
   TL_UNROLL for (int i = 0; i < N; ++i) inverses[i] =

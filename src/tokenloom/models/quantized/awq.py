@@ -8,6 +8,7 @@ from tokenloom.models.quantized.codes import Codes, Floats, Indices, columns, un
 from tokenloom.models.quantized.gptq import stated_group_size
 from tokenloom.models.quantized.parts import SCALE_TYPES, Parts
 
+_CACHE_LINE = 64
 _OUTPUTS_IN_A_WORD = np.array([0, 2, 4, 6, 1, 3, 5, 7], np.int32)
 
 
@@ -50,6 +51,7 @@ def _by_output(packed: Tensor, first: int, count: int) -> Codes:
     first_word, skipped = divmod(first, 8)
     num_words = (skipped + count + 7) // 8
     places: Indices = (8 * np.arange(num_words, dtype=np.int32)[:, None] + _OUTPUTS_IN_A_WORD).ravel()
-    codes = np.empty((len(places), packed.shape[0]), np.uint8)
+    # It is written down the columns. Rows of a round length would all fall on one set of the cache.
+    codes = np.empty((len(places), packed.shape[0] + _CACHE_LINE), np.uint8)[:, :-_CACHE_LINE]
     unpack_into(codes.T, columns(packed, np.uint32, first_word, num_words), 4, places)
     return codes[skipped : skipped + count]

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -233,22 +232,6 @@ def test_gpt2_is_served_by_torch():
             "chat template" in client.post(CHAT).json()["error"]["message"]
             and "torch backend" in client.log.read_text()
         )
-
-
-def test_a_download_brings_the_additional_chat_templates(tmp_path, monkeypatch):
-    names = ["model.safetensors", "additional_chat_templates/tool_use.jinja", "onnx/model.onnx"]
-    fetched = []
-
-    def download(repository, allow_patterns, local_files_only=False):
-        if local_files_only:
-            raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache")
-        fetched.extend(huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns))
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: names)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    locate("a/b")
-    assert fetched == names[:2]
 
 
 @pytest.mark.parametrize("kind", [1, 4])

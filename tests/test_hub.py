@@ -17,7 +17,7 @@ from support.gguf_files import write_gguf
 from support.mock_hub import TOKEN, running_hub
 from tokenloom import LLM
 from tokenloom.errors import SetupError
-from tokenloom.models.gguf_files import choose_gguf
+from tokenloom.models.file_names import choose_gguf
 from tokenloom.models.hub.names import HubName, parse_hub_name
 from tokenloom.models.locate import Wanted, locate, open_checkpoint
 from tokenloom.serving.loading import ModelLoader
@@ -44,6 +44,8 @@ IN_FOLDERS = ["m-mtp-Q8_0.gguf", "mmproj-Q8_0.gguf", *split("Q3_K_M/m-Q3_K_M", 3
         (["m-Q4_K_M-imat.gguf", "m-Q4_K_S.gguf"], "Q4_K_M", ["m-Q4_K_M-imat.gguf"]),
         (["m-Q2_K_L.gguf", "m-UD-Q2_K_XL.gguf"], "Q2_K", []),
         (["m-Q2_K_L.gguf", "m-UD-Q2_K_XL.gguf"], "Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        (["m.imatrix.gguf", "m-Q4_0-imatrix.gguf"], None, ["m-Q4_0-imatrix.gguf"]),
+        (["m-Q4_0.gguf", "m-Q4_0-imatrix.gguf"], "Q4_0", ["m-Q4_0.gguf"]),
         (["m-MTP-Q8_0.gguf"], None, ["m-MTP-Q8_0.gguf"]),
         (IN_FOLDERS, None, ["Q8_0/m-Q8_0-00001-of-00002.gguf"]),
         (IN_FOLDERS, "Q3_K_M", ["Q3_K_M/m-Q3_K_M-00001-of-00003.gguf"]),
@@ -63,6 +65,8 @@ def test_only_a_draft_may_be_an_mtp_head():
         ("a/b:latest", {}),
         ("hf.co/a/b:Q4_K_M", {"quant": "Q4_K_M"}),
         ("https://huggingface.co/a/b/", {}),
+        ("hf://a/b@dev/x/m.gguf", {"revision": "dev", "file": "x/m.gguf"}),
+        ("hf.co/a/b/blob/main/x/LICENSE", {"revision": "main", "folder": "x/"}),
         ("https://huggingface.co/a/b/tree/4.0bpw", {"revision": "4.0bpw"}),
         ("https://huggingface.co/a/b/tree/main/Q8_0", {"revision": "main", "folder": "Q8_0/"}),
         ("huggingface.co/a/b/blob/refs%2Fpr%2F1/config.json", {"revision": "refs/pr/1"}),
@@ -135,6 +139,11 @@ def test_one_copy_is_downloaded_and_then_found_with_no_network(hub, published, m
     assert hub.requests == 0
 
 
+def test_a_download_brings_the_additional_chat_templates(hub, published):
+    hub.publish("a/tools", published[0] | {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"})
+    assert open_checkpoint("a/tools").chat_templates["tool_use"] == "{{ tools }}"
+
+
 def test_the_copy_that_the_cache_has_is_the_one_used(hub):
     whole = locate("a/gguf", Wanted(file="m-Q8_0.gguf"))
     assert locate("a/gguf:Q8_0") == whole
@@ -143,11 +152,13 @@ def test_the_copy_that_the_cache_has_is_the_one_used(hub):
 def test_a_revision_is_a_model_of_its_own(hub, published):
     hub.publish("a/branches", {"README.md": b"See the branches."})
     hub.publish("a/branches", published[0], "4.0bpw")
-    with pytest.raises(SetupError, match=r"neither a config.json nor a GGUF file; --revision"):
+    with pytest.raises(SetupError, match=r"no model in safetensors or GGUF.*its branches: 4.0bpw"):
         check("a/branches")
     assert locate("a/branches", Wanted("4.0bpw")) == locate("https://huggingface.co/a/branches/tree/4.0bpw")
     check("a/branches", revision="4.0bpw")
-    with pytest.raises(SetupError, match=r"no branch, tag or commit 9bpw"):
+    with pytest.raises(
+        SetupError, match=r"no branch, tag or commit 9bpw; --revision picks one of its branches: 4.0bpw, main"
+    ):
         check("a/branches", revision="9bpw")
 
 
@@ -183,6 +194,24 @@ def test_an_interrupted_download_is_completed(hub, published, model):
     assert last in hub.downloads and "config.json" not in hub.downloads
 
 
+def test_a_missing_shard_is_fetched_though_nothing_lists_it(hub, published):
+    files = {name: data for name, data in published[0].items() if "index" not in name}
+    hub.publish("a/shards", files)
+    last = weights_in(files)[-1]
+    for name in files.keys() - {last}:
+        huggingface_hub.hf_hub_download("a/shards", name)
+    check("a/shards")
+    assert hub.downloads[-1] == last
+
+
+def test_a_model_of_an_earlier_commit_is_found_offline(hub, published, monkeypatch):
+    first = locate("a/gguf:Q4_0")
+    hub.publish("a/gguf", published[1] | {"README.md": b"newer"})
+    locate("a/gguf:Q8_0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate("a/gguf:Q4_0") == first
+
+
 def with_config(files, **changes):
     return files | {"config.json": json.dumps(json.loads(files["config.json"]) | changes).encode()}
 
@@ -199,7 +228,9 @@ def with_config(files, **changes):
         (lambda files: with_config(files, intermediate_size=7), "does not match its config"),
         (lambda files: {name: files[name] for name in files if name != "tokenizer.json"}, "no tokenizer.json"),
         (lambda files: {name: files[name] for name in files if "00002-of" not in name}, "incomplete: it has no model-"),
-        (lambda files: {"config.json": files["config.json"], "pytorch_model.bin": b"x"}, "no safetensors weights"),
+        (lambda files: {"config.json": files["config.json"], "pytorch_model.bin": b"x"}, "pickles are never opened"),
+        (lambda files: {f"8bpw/{name}": data for name, data in files.items()}, "one in hf.co/a/bad/tree/main/8bpw"),
+        (lambda files: {name: data[:-9] if "00002-of" in name else data for name, data in files.items()}, "truncated"),
         (lambda files: {"m.gguf": b"version https://git-lfs"}, "not a GGUF file"),
     ],
 )

@@ -149,6 +149,8 @@ DAMAGE = {
     "truncated or corrupt": overwrite("model.safetensors", lambda data: data[:-100]),
     "corrupt": overwrite("model.safetensors", lambda data: b"\xff" * 8 + data[8:]),
     "no safetensors": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+    "git lfs pull": overwrite("model.safetensors", lambda data: b"version https://git-lfs"),
+    "quantized with mlx": configure(quantization={"bits": 4}, quantization_config={"bits": 4}),
     "no config.json": lambda folder: (folder / "config.json").unlink(),
     "not valid JSON": overwrite("config.json", lambda data: data[:-9]),
     "tokenizer cannot be read": overwrite("tokenizer.json", lambda data: data[:999]),

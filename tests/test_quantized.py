@@ -271,6 +271,7 @@ def test_old_folders_are_recognized(plain_folders, tmp_path):
         ("gptq", {"checkpoint_format": "marlin"}, "gptq in the marlin layout"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "m.qzeros does not fit the config's sym and checkpoint_format"),
         ("gptq desc_act", {"desc_act": False}, "m.g_idx is out of order"),
+        ("int4 zeros", CASES["int4 g_idx"][0], "m.weight_zero_point is not 0"),
         ("awq", {"version": "gemv"}, "awq in the gemv layout"),
         ("int4", {"format": "marlin-24"}, "in the marlin-24 format"),
         ("int4", {"transform_config": {"config_groups": {"R1": {}}}}, "rotated"),
@@ -302,6 +303,31 @@ def test_a_value_that_cannot_be_is_named(tmp_path, case, part, value, named):
     stored[part].flat[0] = value
     with pytest.raises(SetupError, match=named):
         matrix_of(tmp_path, case, stored).floats()
+
+
+def test_desc_act_needs_its_g_idx(tmp_path):
+    stored = {name: tensor for name, tensor in module_of("gptq desc_act").items() if name != "g_idx"}
+    with pytest.raises(SetupError, match="m has no g_idx"):
+        matrix_of(tmp_path, "gptq desc_act", stored)
+
+
+def test_the_config_is_found_under_its_old_key_and_missed_by_name(plain_folders, tmp_path):
+    folder = quantize(plain_folders("llama"), tmp_path / "model", "int4")
+    edit_config(folder, lambda own: own | {"quantization_config": None, "compression_config": CASES["int4"][0]})
+    assert set(formats_of(folder, "none").values()) == {"INT4"}
+    edit_config(folder, lambda own: own | {"compression_config": None})
+    with pytest.raises(SetupError, match="has no quantization_config"):
+        models.checkpoint(folder)
+
+
+def test_of_two_models_in_a_folder_one_has_to_be_named(plain_folders, tmp_path):
+    folder = quantize(plain_folders("llama"), tmp_path / "model", "gptq")
+    other = quantize(plain_folders("llama"), tmp_path / "other", "gptq 8 bits")
+    (folder / "model.safetensors").rename(folder / "4bit.safetensors")
+    (other / "model.safetensors").rename(folder / "8bit.safetensors")
+    with pytest.raises(SetupError, match=r"more than one model, in 4bit.safetensors, 8bit"):
+        models.checkpoint(folder)
+    assert set(formats_of(folder / "4bit.safetensors", "none").values()) == {"INT4"}
 
 
 ODD_VALUES = [None, True, 0, -1, 3, 2**40, 1.5, "", "re:(", [], [0, 0], [[]], {}, {"a": None}]

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_test"
-_API = re.compile(r"/api/models/([^/]+/[^/]+|[^/]+)(?:/(revision|tree)/([^/]+))?")
+_API = re.compile(r"/api/models/([^/]+/[^/]+|[^/]+)(?:/(revision|tree|refs)(?:/([^/]+))?)?")
 _FILE = re.compile(r"/(.+?)/resolve/([^/]+)/(.+)")
 
 
@@ -60,6 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
         if commit is None:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
+        if api and api[2] == "refs":
+            named = [(name, at) for name, at in hub.branches[repository].items() if name != at]
+            branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": at} for name, at in named]
+            return self.answer(200, json.dumps({"branches": branches, "converts": [], "tags": []}).encode())
         if api and api[2] == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": sha1(data)} for name, data in files.items()

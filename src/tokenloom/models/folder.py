@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.errors import SetupError
 from tokenloom.files import read_json, read_text
 from tokenloom.models.checkpoint import Checkpoint, Tensor
+from tokenloom.models.file_names import all_parts
 from tokenloom.models.quantized import join_quantized
 from tokenloom.models.weight_file import WeightFile
 
@@ -20,20 +22,22 @@ SMALL_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", INDEX),
     *("tokenizer*.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
+Weights = Mapping[WeightFile, Mapping[str, Tensor]]  # each file's tensors
 
 
-def read_folder(
-    name: str, folder: Path, weights: Mapping[WeightFile, Mapping[str, Tensor]] | None = None
-) -> Checkpoint:
-    """`weights` has each file's tensors, if those files are not in the folder."""
+def read_folder(name: str, folder: Path, weights: Weights | None = None) -> Checkpoint:
+    """`weights` takes the place of those that the folder has."""
     if not (folder / "config.json").exists():
         raise SetupError(f"{name} is not a model: it has no config.json")
     config = read_json(folder / "config.json")
     if weights is None:
-        weights = {file: read_safetensors(file) for file in map(WeightFile, _weight_files(folder))}
+        weights = open_weights(folder, [file.name for file in folder.glob("*.safetensors")])
     if not weights:
         raise SetupError(f"{name} has no safetensors weights (pickled .bin files are never opened)")
     tensors = {key: tensor for listed in weights.values() for key, tensor in listed.items()}
+    if len(tensors) < sum(map(len, weights.values())) and not (folder / INDEX).exists():
+        files = ", ".join(file.path.name for file in weights)[:300]
+        raise SetupError(f"{name} has more than one model, in {files}; give the path of one")
     if quantization := _quantization_config(folder, config):
         config["quantization_config"] = quantization  # so that fingerprints and caches cover it, wherever it is kept
     tensors = join_quantized(name, quantization, tensors)
@@ -63,6 +67,8 @@ def read_folder(
 
 def read_safetensors(file: WeightFile) -> dict[str, Tensor]:
     """The tensors that a file lists. Only its header is read."""
+    if file.read(0, min(file.size, 8)).tobytes() == b"version ":
+        raise SetupError(f"{file.path} is only a pointer of Git LFS; `git lfs pull` gets the weights")
     try:
         # The library checks the header against the file, but cannot give bf16 data without torch.
         with safe_open(file.path, framework="numpy", backend="pread"):
@@ -80,24 +86,29 @@ def list_tensors(file: WeightFile) -> dict[str, Tensor]:
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
+        if 8 + length + end > file.size:
+            raise SetupError(f"{file.path} is truncated or corrupt: it ends after {file.size} bytes")
         tensors[name] = Tensor(name, entry["dtype"], tuple(entry["shape"]), file.read, 8 + length + begin, end - begin)
     return tensors
 
 
 def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
-    """AutoGPTQ and AutoAWQ once kept it in files of their own."""
-    for holder in (config, config.get("text_config")):
-        if isinstance(holder, dict) and holder.get("quantization_config"):
-            return holder["quantization_config"]
+    """It once had another key in compressed-tensors, and files of its own in AutoGPTQ and AutoAWQ."""
+    if isinstance(config.get("quantization"), dict):
+        return {"quant_method": "mlx"}
+    for holder, key in product((config, config.get("text_config")), ("quantization_config", "compression_config")):
+        if isinstance(holder, dict) and holder.get(key):
+            return holder[key]
     for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
         if settings := read_json(folder / name):
             return {"quant_method": method, **settings}
     return None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    present = [file.name for file in folder.glob("*.safetensors")]
-    return [folder / name for name in weight_names(present, read_json(folder / INDEX))]
+def open_weights(folder: Path, names: Collection[str]) -> Weights:
+    """The model that these files hold, or are shards of."""
+    files = [WeightFile(folder / name) for name in weight_names(names, read_json(folder / INDEX))]
+    return {file: read_safetensors(file) for file in files}
 
 
 def weight_names(present: Collection[str], index: Mapping[str, Any]) -> list[str]:
@@ -108,7 +119,7 @@ def weight_names(present: Collection[str], index: Mapping[str, Any]) -> list[str
     shards = {Path(str(shard)).name for shard in listed.values()} if isinstance(listed, dict) else set()
     found = {name for name in present if name.endswith(".safetensors") and "/" not in name}
     # Quantizers often copy the index of the original model, which lists none of their files.
-    return sorted(shards if shards & found or not found else found)
+    return sorted(shards if shards & found or not found else found.union(*map(all_parts, found)))
 
 
 def read_templates(folder: Path) -> dict[str, str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.folder import read_folder, read_templates
-from tokenloom.models.gguf_files import all_parts, choose_gguf
+from tokenloom.models.file_names import all_parts, choose_gguf
+from tokenloom.models.folder import open_weights, read_folder, read_templates
 from tokenloom.models.hub.names import parse_hub_name
 from tokenloom.models.ollama import describe_store, find_manifest, read_ollama
 from tokenloom.models.weight_file import WeightFile
@@ -43,9 +43,11 @@ def open_checkpoint(model: str, wanted: Wanted = _ANY) -> Checkpoint:
     if path.is_dir():
         return read_folder(model, path)
     if path.suffix == ".safetensors":
-        return read_folder(model, path.parent)
+        return read_folder(model, path.parent, open_weights(path.parent, [path.name]))
     from tokenloom.models.gguf import read_gguf
 
+    if not model.endswith(path.name):
+        log.info("%s is the file %s", model, path.name)
     return read_gguf(model, [WeightFile(path.with_name(name)) for name in all_parts(path.name)])
 
 
@@ -96,7 +98,7 @@ def _on_disk(model: str, wanted: Wanted) -> Path | None:
 def _download(model: str, wanted: Wanted) -> Path:
     name = parse_hub_name(model, wanted.revision, wanted.file)
     if name is None:
-        raise SetupError(f"{model}: no such file or folder")
+        raise SetupError(f"{model}: no such file or folder" + (f". {describe_store()}" if "ollama." in model else ""))
     from tokenloom.models.hub.errors import NotOnHubError
     from tokenloom.models.hub.repository import HubModel
 

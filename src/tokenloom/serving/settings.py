@@ -29,7 +29,7 @@ def _automatic(value: Any) -> Any:
 def _quantization(value: Any) -> Any:
     """In vLLM the flag names the format that the weights have, which we take from their config."""
     name = value.lower() if isinstance(value, str) else value
-    if name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4"):
+    if name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4", "gguf"):
         return None
     return name.removesuffix("_m") if name in ("q4_k_m", "q5_k_m") else name
 

@@ -17,9 +17,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenloom.errors import SetupError, TooLargeError
 from tokenloom.files import read_json
 from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.file_names import PART, all_parts, choose_gguf, gguf_models
 from tokenloom.models.folder import INDEX, SMALL_FILES, list_tensors, read_folder, weight_names
-from tokenloom.models.gguf_files import PART, all_parts, choose_gguf, gguf_models
-from tokenloom.models.hub.errors import NotOnHubError, hub_errors
+from tokenloom.models.hub.errors import NotOnHubError, hub_errors, other_branches
 from tokenloom.models.hub.names import HubName
 from tokenloom.models.hub.remote_file import RemoteFile
 from tokenloom.models.weight_file import WeightFile
@@ -70,6 +70,8 @@ class HubModel:
                 listing = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
                 return (self._download_gguf if self._is_gguf(listing) else self._download_folder)(listing, check)
         except SetupError as error:
+            if snapshot and usable is None and isinstance(error, NotOnHubError):
+                usable = self._from_earlier_commit(snapshot)
             if usable is None or not (usable.is_dir() or isinstance(error, NotOnHubError)):
                 raise
             log.warning("Using %s, which may not be all that the hub has. %s", usable, error)
@@ -96,6 +98,14 @@ class HubModel:
                 )
         except NotOnHubError:
             return None
+
+    def _from_earlier_commit(self, snapshot: Path) -> Path | None:
+        """Fetching any file moves the cache on to the newest commit, which leaves what it had behind."""
+        refs = {ref.read_text() for ref in (snapshot.parents[1] / "refs").rglob("*") if ref.is_file()}
+        if self._name.revision or len(refs) > 1:  # it could be of another branch
+            return None
+        earlier = sorted(snapshot.parent.iterdir(), key=lambda folder: -folder.stat().st_mtime)
+        return next(filter(None, (self._usable(folder, _files_in(folder)) for folder in earlier)), None)
 
     def _inside(self, names: Iterable[str]) -> list[str]:
         return [name.removeprefix(self._name.folder) for name in names if name.startswith(self._name.folder)]
@@ -136,8 +146,9 @@ class HubModel:
         copies = [parts for parts in self._gguf_copies(listing) if listing.keys() >= set(parts)]
         if not copies:
             wanted = self._name.file or self._name.quant or "a model"
-            offered = ", ".join(dict.fromkeys(PART.sub("", name) for name in gguf_models(listing))) or "none"
-            raise SetupError(f"{self._name.repository} has no GGUF file for {wanted}; it has: {offered[:600]}")
+            offered = ", ".join(dict.fromkeys(PART.sub("", name) for name in gguf_models(listing)))
+            hint = f"; it has: {offered[:600]}" if offered else other_branches(self._name)
+            raise SetupError(f"{self._name.repository} has no GGUF file for {wanted}{hint}")
         parts = copies[0]
         try:
             self._check(check, lambda: read_gguf(self._shown, self._remote(parts, listing)))
@@ -146,10 +157,12 @@ class HubModel:
         return self._fetch(parts, listing) / parts[0]
 
     def _download_folder(self, listing: Listing, check: Check) -> Path:
-        if "config.json" not in self._inside(listing):
-            raise SetupError(
-                f"{self._shown} has neither a config.json nor a GGUF file; --revision picks another of its branches"
-            )
+        inside = self._inside(listing)
+        if "config.json" not in inside or not weight_names(inside, {}):
+            folders = [name.removesuffix("/config.json") for name in listing if name.endswith("/config.json")]
+            page = f"hf.co/{self._name.repository}/tree/{self._name.revision or 'main'}"
+            hint = f"; it has one in {page}/{min(folders)}" if folders else other_branches(self._name)
+            raise SetupError(f"{self._shown} has no model in safetensors or GGUF, and pickles are never opened{hint}")
         snapshot = self._fetch(self._small_files(listing), listing)
         weights = self._weights(snapshot, listing)
         if missing := [name for name in weights if name not in listing]:
@@ -161,7 +174,7 @@ class HubModel:
                 listed = dict(zip(files, threads.map(list_tensors, files), strict=True))
             return read_folder(self._shown, snapshot / self._name.folder, listed)
 
-        if not (weights and _are_in(snapshot, weights)):
+        if not _are_in(snapshot, weights):
             self._check(check, read_headers)
         return self._fetch(self._small_files(listing) + weights, listing) / self._name.folder
 
@@ -190,7 +203,7 @@ class HubModel:
             )
         is_long = size > 0 and any(file.endswith((".gguf", ".safetensors")) for file in names)
         if is_long:
-            log.info("Downloading %s, %.1f GB", self._shown, size / 1e9)
+            log.info("Downloading %s from %s, %.1f GB", PART.sub("", names[-1]), name.repository, size / 1e9)
         patterns = [glob.escape(file) for file in names]
         with nullcontext() if is_long else disable_progress_bars():
             return Path(hub.snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns))

@@ -41,6 +41,8 @@ def join_quantized(model_name: str, settings: Any, tensors: Mapping[str, Tensor]
     told = (method for ending, method in _TELLING_TENSORS.items() if any(name.endswith(ending) for name in tensors))
     method = str(settings.get("quant_method", "an unknown method")).lower() if settings else next(told, None)
     if method is None:
+        if any(name.endswith((".qweight", ".weight_packed")) for name in tensors):
+            raise SetupError(f"{model_name} is quantized, but its config has no quantization_config that says how")
         return dict(tensors)
     parts = Parts(model_name, method, settings or {}, tensors)
     if method not in _READERS:

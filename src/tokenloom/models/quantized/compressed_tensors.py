@@ -121,14 +121,15 @@ def _integer_matrix(parts: Parts, module: str, scheme: Mapping[str, Any]) -> Ten
         zeros = parts.take(f"{module}.weight_zero_point", ("I32",), math.ceil(outputs * bits / 32), groups)
     elif not scheme.get("symmetric", True):
         zeros = parts.take(f"{module}.weight_zero_point", ("I8",), *scales.shape)
-    else:
-        parts.tensors.pop(f"{module}.weight_zero_point", None)  # old files have one all the same
+    idle_zeros = parts.tensors.pop(f"{module}.weight_zero_point", None)  # which old symmetric files have
     order = parts.optional(f"{module}.weight_g_idx", ("I32",), inputs)
     middle = np.uint8(2 ** (bits - 1))
 
     def read_codes(first: int, count: int, places: Indices) -> Codes:
         if stated_shape and array(stated_shape, f"<i{stated_shape.num_bytes // 2}").tolist() != [outputs, inputs]:
             raise parts.corrupt(stated_shape.name, f"is not {[outputs, inputs]}, as its matrix's is in {bits} bits")
+        if idle_zeros and idle_zeros.read().any():
+            raise parts.corrupt(idle_zeros.name, "is not 0, though the config says that the weights are symmetric")
         if packed:
             return unpack(array(packed.rows(first, count), np.uint32), bits, places)
         codes: Codes = array(weight.rows(first, count), np.uint8) + middle

@@ -55,6 +55,8 @@ def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
     group_size = stated_group_size(parts, scales.name, inputs, scales.shape[0])
     groups = parts.optional(f"{module}.g_idx", ("I32",), inputs)
     is_reordered = group_size < inputs and _may_be(parts, "desc_act", True) and _may_be(parts, "static_groups", False)
+    if groups is None and is_reordered and parts.settings.get("desc_act") and not parts.settings.get("dynamic"):
+        raise parts.corrupt(module, "has no g_idx, which the config's desc_act needs")
     is_symmetric = not _may_be(parts, "sym", False)
 
     def read_zeros(first: int, count: int) -> Codes:

@@ -1,11 +1,12 @@
-"""The names of GGUF files: which of them are models, and which are parts of one."""
+"""The names of weight files: which are parts of one model, and which of a repository's GGUF files to take."""
 
 import re
 from collections.abc import Iterable
 
-PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # as in model-00002-of-00003.gguf
+PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE)  # as in model-00002-of-00003.gguf
 # As in llama.cpp, the case counts: a model that has its MTP head inside is often called Model-MTP-Q8_0.
-_COMPANIONS = re.compile(r"(?i:mmproj|imatrix)|mtp-|eagle3-|dflash-|dspark-")
+_COMPANIONS = re.compile(r"(?i:mmproj)|mtp-|eagle3-|dflash-|dspark-")
+_QUANT = re.compile(r"q\d_|f16|fp4", re.IGNORECASE)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 
 
@@ -22,7 +23,11 @@ def all_parts(name: str) -> list[str]:
 
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The first file of each model, in order. Draft heads, projectors and importance matrices are no models."""
-    return [name for name in _first_parts(names) if not _COMPANIONS.search(name.rpartition("/")[2])]
+    files = {name: name.rpartition("/")[2] for name in _first_parts(names)}
+    models = [name for name, file in files.items() if not _COMPANIONS.search(file)]
+    plain = [name for name in models if "imatrix" not in files[name].lower()]
+    # llama.cpp stops there, but a name such as Model-Q4_K_M-imatrix is that of a model made with one.
+    return plain + [name for name in models if name not in plain and _QUANT.search(files[name])]
 
 
 def choose_gguf(names: Iterable[str], quant: str | None, accepts_mtp: bool = False) -> list[str]:

@@ -34,7 +34,7 @@ def hub_errors(shown: str, model: HubName) -> Iterator[None]:
     except errors.OfflineModeIsEnabled:
         raise NotOnHubError(f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set") from None
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
         raise NotOnHubError(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None
 
 

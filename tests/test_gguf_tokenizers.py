@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from support import models
 from tokenloom.models.gguf.container import read_parts
+from tokenloom.models.weight_file import WeightFile
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.tokenizer_file import TokenizerFile
 
@@ -66,7 +67,7 @@ def test_a_real_vocabulary_gives_llama_cpps_own_test_tokens(name):
 @pytest.mark.parametrize("split", ["gpt-4o", "glm4", "lfm2", "pixtral", "tekken", "dbrx", "granite-docling"])
 def test_a_way_to_split_words_is_libllamas(split, tmp_path):
     """The source has no vocabulary of these families, so Llama 3's stands in under their names."""
-    metadata = read_parts(real("llama-bpe"))[1]
+    metadata = read_parts([WeightFile(real("llama-bpe"))])[0]
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(split)

@@ -41,6 +41,7 @@ def _mistral(own):
         "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
         "attention.temperature_scale": "rope.scaling_beta",
     }
+    own = {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0, **own}  # it always writes these
     more = {"rope.scaling.mscale": 1.0, "image_token_index": 10, "spatial_merge_size": 2}
     return dict.fromkeys(moved) | {theirs: own[ours] for ours, theirs in moved.items()} | more
 

@@ -44,12 +44,13 @@ def test_a_decoder_matches_its_makers(tmp_path, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_any_rows_can_be_decoded_alone(tmp_path, case):
+def test_any_rows_can_be_decoded_alone(tmp_path, case, monkeypatch):
     matrix = matrix_of(tmp_path, case)
     assert (matrix.name, matrix.shape, matrix.dtype) == ("m.weight", SHAPE, CASES[case][1])
     whole = matrix.floats()
     for first, count in ((0, 32), (101, 50), (255, 1)):
         assert np.array_equal(matrix.rows(first, count).floats(), whole[first : first + count])
+        monkeypatch.setattr("tokenloom.models.quantized.codes._WORTH_SKIPPING_BYTES", 0)  # as in a wide matrix
     assert np.array_equal(matrix.take_rows([9, 2]).floats(), whole[[9, 2]])
 
 

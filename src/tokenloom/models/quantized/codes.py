@@ -17,6 +17,7 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
 
 INTEGERS = np.arange(256, dtype=np.float32)  # the values of codes that stand for themselves
+_WORTH_SKIPPING_BYTES = 32 << 10  # reading less than this takes no longer than one more call to read
 
 
 def array(tensor: Tensor, dtype: DTypeLike) -> NDArray[Any]:
@@ -24,10 +25,10 @@ def array(tensor: Tensor, dtype: DTypeLike) -> NDArray[Any]:
 
 
 def columns(tensor: Tensor, dtype: DTypeLike, first: int, count: int) -> NDArray[Any]:
-    """A slice of the second dimension. No more than that is read, so a large matrix can be decoded in pieces."""
-    if count == tensor.shape[1]:
-        return array(tensor, dtype)
+    """A slice of the second dimension, so that a large matrix can be decoded in pieces."""
     row_bytes = tensor.num_bytes // tensor.shape[0]
+    if count == tensor.shape[1] or row_bytes < _WORTH_SKIPPING_BYTES:
+        return np.ascontiguousarray(array(tensor, dtype)[:, first : first + count])
     column_bytes = row_bytes // tensor.shape[1]
     starts = range(tensor.offset + first * column_bytes, tensor.offset + tensor.num_bytes, row_bytes)
     data = np.concatenate([tensor.source(start, count * column_bytes) for start in starts])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.gguf_files import BLOCKS, QUANTS, random_blocks
+from support.models import relative_error
 from support.waiting import eventually
 from tokenloom import _kernels
 from tokenloom._kernels import Cpu, Format, KVFormat, ThreadPool
@@ -39,10 +40,6 @@ def product(cpu, weights, rows, kind, **settings):
     return out[:, : len(weights)]
 
 
-def error(got, expected):
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
-
-
 def extreme_rows(width):
     """With the highest codes, these come closest to overflowing a sum in 16 bits."""
     patterns = ([1], [-1], [1, 0], [1, -1], [1, 1, 0, 0, 0, 0, 0, 0], [0.503, 0.497], [1, 1, 0, 0])
@@ -59,7 +56,7 @@ def normal(*shape):
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name, kind, shape):
     weights, rows = normal(*shape), normal(29, shape[1])
     together = product(Cpu(ThreadPool(3), name), weights, rows, kind)
-    assert error(together, rows.astype(np.float64) @ weights.T) < FORMATS[kind]
+    assert relative_error(together, rows.astype(np.float64) @ weights.T) < FORMATS[kind]
     for count in range(1, 15):
         assert np.array_equal(
             product(Cpu(ThreadPool(1), name), weights, rows[count : 2 * count], kind), together[count : 2 * count]
@@ -122,7 +119,7 @@ def test_stored_formats_keep_their_values(name, kind):
     for first in (32, 0):
         cpu.pack_rows(matrix, first, data[first : first + 32].ravel(), Format[kind], grid_of(kind))
     cpu.multiply(matrix, rows, out, high_precision=True)
-    assert error(out[:, :40], rows @ weights.T) < 2e-4
+    assert relative_error(out[:, :40], rows @ weights.T) < 2e-4
     cpu.multiply(matrix, rows, out)
     for count in range(1, 8):  # few rows read the panel as it is, and many an unpacked copy
         cpu.multiply(matrix, rows[-count:], few := np.zeros((count, 64), np.float32))
@@ -149,7 +146,7 @@ def test_awkward_weights_are_quantized_closely(kind):
     program.keep_wanted([stream])
     cache.reserve(_kernels.PageKind.FULL, 1)
     got = program.run([Span(list(range(7)), 0, [0], 7)], stream)[:, :300]
-    assert max(map(error, got[:6], weights[:6])) < 1.3 * FORMATS[kind]
+    assert max(map(relative_error, got[:6], weights[:6])) < 1.3 * FORMATS[kind]
     assert not got[6].any()
 
 

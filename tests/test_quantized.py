@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from support import models
 from support.families import edit_config
+from support.models import relative_error
 from support.quantized import CASES, SHAPE, module_of, probes, write_safetensors
 from tokenloom import LLM
 from tokenloom.backends.formats import choose_formats, packed_bytes
@@ -180,10 +181,6 @@ def reference_logits(plain, quantized, folder):
     return models.reference_logits(models.reference(folder), TOKENS)
 
 
-def error(got, expected):
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
-
-
 @pytest.mark.parametrize(
     ("kind", "case"),
     [
@@ -199,9 +196,9 @@ def test_a_quantized_model_matches_transformers(plain_folders, tmp_path, kind, c
     expected = reference_logits(plain_folders(kind), folder, tmp_path / "decoded")
     backend = models.native(folder)
     got = models.logits_of(backend, TOKENS)
-    assert error(got, expected) < (0.002 if CASES[case][1] == "F32" else 0.03)  # the rest take 8-bit inputs
+    assert relative_error(got, expected) < (0.002 if CASES[case][1] == "F32" else 0.03)  # the rest take 8-bit inputs
     assert np.array_equal(models.logits_of(backend, TOKENS, chunk=3), got)
-    assert error(models.logits_of(models.native(folder, "q8_0"), TOKENS), expected) < 0.05
+    assert relative_error(models.logits_of(models.native(folder, "q8_0"), TOKENS), expected) < 0.05
 
 
 def formats_of(folder, quantization):
@@ -231,7 +228,7 @@ def test_quantization_chooses_what_is_decoded_into(plain_folders, tmp_path, case
     backend = models.native(folder, quantization)
     assert f"{described} (0.00 GB)" in backend.traits.description
     expected = models.logits_of(models.native(folder), TOKENS)
-    assert error(models.logits_of(backend, TOKENS), expected) < 0.4
+    assert relative_error(models.logits_of(backend, TOKENS), expected) < 0.4
 
 
 @pytest.mark.parametrize(

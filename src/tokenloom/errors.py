@@ -51,3 +51,8 @@ def forget_frames(error: BaseException) -> None:
     for other in linked:
         if other is not None:
             forget_frames(other)
+
+
+def first_line(error: Exception, limit: int) -> str:
+    """The start of a library's error, for one of ours that has to be a single line."""
+    return str(error).strip().partition("\n")[0][:limit]

@@ -136,6 +136,10 @@ def logits_of(backend, tokens, chunk=10**6, first_page=0):
     return np.concatenate(rows)
 
 
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
 def log_softmax(logits):
     logits = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))

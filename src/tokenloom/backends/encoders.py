@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.backends.extras import require_extra
-from tokenloom.errors import RequestError, SetupError
+from tokenloom.errors import RequestError, SetupError, first_line
 
 
 class Encoder:
@@ -27,7 +27,7 @@ class Encoder:
                 name, trust_remote_code=False, model_kwargs={"use_safetensors": True, "disable_mmap": True}
             )
         except Exception as error:  # the library has no narrower one
-            cause = str(error).strip().partition("\n")[0][:300]
+            cause = first_line(error, 300)
             raise SetupError(f"cannot load {name}: {cause}") from None
         self._reranks = reranks
         self.max_tokens: int = self._model.max_seq_length

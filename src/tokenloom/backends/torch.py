@@ -16,7 +16,7 @@ from tokenloom.backends.runtime import current_runtime
 from tokenloom.backends.torch_attention import PAGE_TOKENS, PagedCache, PagedStep, current, paged_attention
 from tokenloom.backends.torch_sampling import sample
 from tokenloom.cache_layout import CacheLayout, PageKind, PoolSize
-from tokenloom.errors import SetupError, UnsupportedError
+from tokenloom.errors import SetupError, UnsupportedError, first_line
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
 
@@ -40,7 +40,7 @@ def check_config(checkpoint: Checkpoint) -> None:
     try:
         config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
     except Exception as error:  # transformers has no narrower one
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error, 200)
         raise UnsupportedError(f"{refusal}: {cause}; a GGUF file of it may run") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"{refusal}: {config.model_type} is not a causal language model of transformers")
@@ -70,7 +70,7 @@ class TorchBackend:
         except SetupError:
             raise
         except Exception as error:  # transformers has no narrower one
-            cause = str(error).strip().partition("\n")[0][:300]
+            cause = first_line(error, 300)
             raise UnsupportedError(f"the torch backend cannot run {name}: {type(error).__name__}: {cause}") from None
         most = getattr(config, "max_position_embeddings", None) or 2048
         context = min(capacity.context or most, most)

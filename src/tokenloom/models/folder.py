@@ -79,15 +79,14 @@ def read_safetensors(file: WeightFile) -> dict[str, Tensor]:
 
 
 def list_tensors(file: WeightFile) -> dict[str, Tensor]:
-    """As `read_safetensors`, with no check that the header makes sense."""
+    """As `read_safetensors`, with no check but that the tensors lie inside the file."""
     length = min(int.from_bytes(file.read(0, 8).tobytes(), "little"), _LONGEST_HEADER)
     header = json.loads(file.read(8, length).tobytes())
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        if 8 + length + end > file.size:
-            raise SetupError(f"{file.path} is truncated or corrupt: it ends after {file.size} bytes")
+        file.check_reaches(8 + length + end)
         tensors[name] = Tensor(name, entry["dtype"], tuple(entry["shape"]), file.read, 8 + length + begin, end - begin)
     return tensors
 

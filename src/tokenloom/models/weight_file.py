@@ -39,8 +39,7 @@ class WeightFile:
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A copy of exactly these bytes, as they were when the file was opened."""
-        if offset + size > self.size:
-            raise SetupError(f"{self.path} is truncated or corrupt: it ends after {self.size} bytes")
+        self.check_reaches(offset + size)
         data = np.empty(size, np.uint8)
         try:
             with self._lock:
@@ -61,6 +60,11 @@ class WeightFile:
                 digest.update(self.read(offset, min(_BYTES_HASHED_AT_ONCE, self.size - offset)).data)
             self._digest = digest.hexdigest()
         return self._digest
+
+    def check_reaches(self, end: int) -> None:
+        """Raises unless the file has so many bytes."""
+        if end > self.size:
+            raise SetupError(f"{self.path} is truncated or corrupt: it ends after {self.size} bytes")
 
     def check_path(self) -> None:
         """Raises unless the path still leads to what we opened. For after a library has read the file by name."""

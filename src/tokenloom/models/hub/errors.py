@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from huggingface_hub import errors, list_repo_refs
 
-from tokenloom.errors import SetupError
+from tokenloom.errors import SetupError, first_line
 from tokenloom.models.hub.names import HubName
 
 
@@ -34,7 +34,7 @@ def hub_errors(shown: str, model: HubName) -> Iterator[None]:
     except errors.OfflineModeIsEnabled:
         raise NotOnHubError(f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set") from None
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+        cause = first_line(error, 200).rstrip(".") or type(error).__name__
         raise NotOnHubError(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None
 
 

@@ -7,7 +7,6 @@ from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from tokenloom.errors import SetupError
 from tokenloom.models.hub.names import HubName
 from tokenloom.models.weight_file import WeightFile
 
@@ -24,8 +23,7 @@ class RemoteFile(WeightFile):
         self._url = hf_hub_url(model.repository, name, revision=model.revision)
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
-        if offset + size > self.size:
-            raise SetupError(f"{self.path} is truncated or corrupt: it ends after {self.size} bytes")
+        self.check_reaches(offset + size)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
         request = get_session().stream(
             "GET", self._url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS

@@ -4,8 +4,7 @@ import numpy as np
 
 from tokenloom.models.checkpoint import Tensor
 from tokenloom.models.quantized.blocks import IntegerMatrix, integer_tensor
-from tokenloom.models.quantized.codes import Codes, Floats, Indices, columns, unpack_into
-from tokenloom.models.quantized.gptq import stated_group_size
+from tokenloom.models.quantized.codes import Codes, Indices, columns, unpack_into
 from tokenloom.models.quantized.parts import SCALE_TYPES, Parts
 
 _CACHE_LINE = 64
@@ -28,20 +27,15 @@ def _matrix(parts: Parts, module: str) -> Tensor:
     inputs, outputs = words.shape[0], words.shape[1] * 8
     scales = parts.take(f"{module}.scales", SCALE_TYPES, None, outputs)
     zeros = parts.take(f"{module}.qzeros", ("I32",), scales.shape[0], words.shape[1])
-
-    def read_scales(first: int, count: int) -> Floats:
-        return scales.floats().T[first : first + count]
-
     matrix = IntegerMatrix(
-        f"{module}.weight",
-        "AWQ",
-        outputs,
-        inputs,
-        4,
-        stated_group_size(parts, scales.name, inputs, scales.shape[0]),
-        lambda first, count, places: _by_output(words, first, count),  # its inputs are never reordered
-        read_scales,
-        lambda first, count: _by_output(zeros, first, count),
+        name=f"{module}.weight",
+        origin="AWQ",
+        shape=(outputs, inputs),
+        bits=4,
+        group_size=parts.group_size(scales.name, inputs, scales.shape[0], parts.settings.get("group_size")),
+        read_codes=lambda first, count, places: _by_output(words, first, count),  # its inputs are never reordered
+        read_scales=lambda: scales.floats().T,
+        read_zeros=lambda: _by_output(zeros, 0, outputs),
     )
     return integer_tensor(parts, matrix)
 

@@ -23,25 +23,28 @@ def new_blocks(codes: Codes) -> NDArray[Any]:
     return blocks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IntegerMatrix:
     """A weight is (code - zero) * scale, with a zero and a scale for each output and each group of inputs."""
 
     name: str
     origin: str
-    outputs: int
-    inputs: int
+    shape: tuple[int, int]  # outputs, inputs
     bits: int
     group_size: int
     read_codes: Callable[[int, int, Indices], Codes]  # from the first output, their number, and each input's place
-    read_scales: Callable[[int, int], Floats]  # [output, group]
-    read_zeros: Callable[[int, int], Codes] | None  # None if every zero is in the middle of the range
+    read_scales: Callable[[], Floats]  # [output, group], as are the zeros
+    read_zeros: Callable[[], Codes] | None  # None if every zero is in the middle of the range
     read_groups: Callable[[], Indices] | None = None  # each input's group, unless groups are runs of neighbours
+
+    @property
+    def inputs(self) -> int:
+        return self.shape[1]
 
 
 def integer_tensor(parts: Parts, matrix: IntegerMatrix) -> Tensor:
     """In a format that keeps its values, where there is one. Otherwise in floats."""
-    shape = (matrix.outputs, matrix.inputs)
+    shape = matrix.shape
     dtype = _format_for(matrix)
     if dtype == "F32":
         return decoded(matrix.name, matrix.origin, dtype, shape, lambda *rows: _floats(parts, matrix, *rows))
@@ -83,18 +86,18 @@ def _blocks(parts: Parts, matrix: IntegerMatrix, dtype: str, first: int, count: 
     blocks = new_blocks(codes)
     groups = in_order(matrix.inputs)[::BLOCK] // matrix.group_size
     with np.errstate(over="ignore"):
-        scales = matrix.read_scales(first, count).astype(np.float16)
+        scales = matrix.read_scales()[first : first + count].astype(np.float16)
     parts.finite(matrix.name, scales)
     blocks["factors"][..., 0] = scales[:, groups]
     if matrix.read_zeros is not None:
-        blocks["factors"][..., 1] = matrix.read_zeros(first, count).astype(np.float16)[:, groups]
+        blocks["factors"][..., 1] = matrix.read_zeros()[first : first + count].astype(np.float16)[:, groups]
     return blocks
 
 
 def _floats(parts: Parts, matrix: IntegerMatrix, first: int, count: int) -> Floats:
     groups = _places(_input_order(parts, matrix)) // np.int32(matrix.group_size)
     codes = matrix.read_codes(first, count, in_order(matrix.inputs))
-    scales = parts.finite(matrix.name, matrix.read_scales(first, count))
+    scales = parts.finite(matrix.name, matrix.read_scales()[first : first + count])
     if matrix.read_zeros is None:
         return scale(codes, INTEGERS, groups, scales, 2.0 ** (matrix.bits - 1))
-    return scale(codes, INTEGERS, groups, scales, matrix.read_zeros(first, count).astype(np.float32))
+    return scale(codes, INTEGERS, groups, scales, matrix.read_zeros()[first : first + count].astype(np.float32))

@@ -11,7 +11,7 @@ import regex
 from tokenloom.models.checkpoint import Tensor
 from tokenloom.models.quantized import fp8, nvfp4
 from tokenloom.models.quantized.blocks import IntegerMatrix, integer_tensor
-from tokenloom.models.quantized.codes import Codes, Floats, Indices, array, in_order, unpack
+from tokenloom.models.quantized.codes import Codes, Indices, array, in_order, unpack
 from tokenloom.models.quantized.mxfp4 import mxfp4_tensor
 from tokenloom.models.quantized.parts import SCALE_TYPES, Parts
 
@@ -135,14 +135,11 @@ def _integer_matrix(parts: Parts, module: str, scheme: Mapping[str, Any]) -> Ten
         codes: Codes = array(weight.rows(first, count), np.uint8) + middle
         return codes.take(np.argsort(places), axis=1) if order else codes
 
-    def read_scales(first: int, count: int) -> Floats:
-        return np.broadcast_to(scales.floats(), (outputs, groups))[first : first + count]
-
-    def read_zeros(first: int, count: int) -> Codes:
+    def read_zeros() -> Codes:
         assert zeros is not None
         if zeros.dtype == "I32":
-            return unpack(array(zeros, np.uint32).T, bits, in_order(outputs)).T[first : first + count]
-        return np.broadcast_to(array(zeros, np.uint8) + middle, (outputs, groups))[first : first + count]
+            return unpack(array(zeros, np.uint32).T, bits, in_order(outputs)).T
+        return np.broadcast_to(array(zeros, np.uint8) + middle, (outputs, groups))
 
     def read_groups() -> Indices:
         assert order is not None
@@ -150,15 +147,14 @@ def _integer_matrix(parts: Parts, module: str, scheme: Mapping[str, Any]) -> Ten
         return in_order(inputs) // np.int32(group_size) if (stored == -1).all() else stored  # -1 is unset
 
     matrix = IntegerMatrix(
-        name,
-        _ORIGIN,
-        outputs,
-        inputs,
-        bits,
-        group_size,
-        read_codes,
-        read_scales,
-        read_zeros if zeros else None,
-        read_groups if order else None,
+        name=name,
+        origin=_ORIGIN,
+        shape=(outputs, inputs),
+        bits=bits,
+        group_size=group_size,
+        read_codes=read_codes,
+        read_scales=lambda: np.broadcast_to(scales.floats(), (outputs, groups)),
+        read_zeros=read_zeros if zeros else None,
+        read_groups=read_groups if order else None,
     )
     return integer_tensor(parts, matrix)

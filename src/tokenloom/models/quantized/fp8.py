@@ -54,7 +54,7 @@ def _matrix(parts: Parts, weight: Tensor, scales: Tensor, block: Any) -> Tensor:
         raise parts.corrupt(scales.name, f"has the shape {scales.shape}, which does not fit {weight.shape}")
     stated = block if isinstance(block, list) and len(block) == 2 else [None, None]
     height, width = (
-        _tile_size(parts, scales.name, *each) for each in zip(weight.shape, scales.shape, stated, strict=True)
+        parts.group_size(scales.name, *each) for each in zip(weight.shape, scales.shape, stated, strict=True)
     )
 
     def read(first: int, count: int) -> Floats:
@@ -66,11 +66,3 @@ def _matrix(parts: Parts, weight: Tensor, scales: Tensor, block: Any) -> Tensor:
         return parts.finite(weight.name, scale(codes, VALUES[weight.dtype], groups, own))
 
     return decoded(weight.name, "FP8", "F32", (outputs, inputs), read)
-
-
-def _tile_size(parts: Parts, name: str, size: int, tiles: int, stated: Any) -> int:
-    if type(stated) is int and stated > 0 and math.ceil(size / stated) == tiles:
-        return min(stated, size)
-    if size % tiles:
-        raise parts.corrupt(name, f"has {tiles} scales for {size} weights")
-    return size // tiles

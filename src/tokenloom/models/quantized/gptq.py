@@ -1,12 +1,10 @@
 """GPTQ. `qweight` is packed along the inputs and `qzeros` along the outputs; `g_idx` has each input's group."""
 
-import math
-
 import numpy as np
 
 from tokenloom.models.checkpoint import Tensor
 from tokenloom.models.quantized.blocks import IntegerMatrix, integer_tensor
-from tokenloom.models.quantized.codes import Codes, Floats, Indices, array, columns, in_order, unpack
+from tokenloom.models.quantized.codes import Codes, Indices, array, columns, in_order, unpack
 from tokenloom.models.quantized.parts import SCALE_TYPES, Parts
 
 _ONE_IN_EACH_CODE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
@@ -23,16 +21,6 @@ def join_gptq(parts: Parts) -> None:
         parts.put(_matrix(parts, module, stores_zero_less_one=layout == "gptq"))
 
 
-def stated_group_size(parts: Parts, name: str, inputs: int, groups: int) -> int:
-    """The config's, which a last group may fall short of. Single matrices may have their own."""
-    stated = parts.settings.get("group_size")
-    if type(stated) is int and stated > 0 and math.ceil(inputs / stated) == groups:
-        return min(stated, inputs)
-    if inputs % groups:
-        raise parts.corrupt(name, f"has {groups} groups for {inputs} inputs")
-    return inputs // groups
-
-
 def _may_be(parts: Parts, key: str, value: bool) -> bool:
     """Unless the config rules that value out for every matrix. Its `dynamic` has exceptions, by pattern."""
     dynamic = parts.settings.get("dynamic")
@@ -41,7 +29,6 @@ def _may_be(parts: Parts, key: str, value: bool) -> bool:
 
 
 def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
-    name = f"{module}.weight"
     words = parts.take(f"{module}.qweight", ("I32",), None, None)
     outputs = words.shape[1]
     scales = parts.take(f"{module}.scales", SCALE_TYPES, None, outputs)
@@ -52,41 +39,37 @@ def _matrix(parts: Parts, module: str, stores_zero_less_one: bool) -> Tensor:
     if bits not in (2, 3, 4, 8):
         raise parts.unsupported(f"in {bits} bits")
     inputs = words.shape[0] * 32 // bits
-    group_size = stated_group_size(parts, scales.name, inputs, scales.shape[0])
+    group_size = parts.group_size(scales.name, inputs, scales.shape[0], parts.settings.get("group_size"))
     groups = parts.optional(f"{module}.g_idx", ("I32",), inputs)
     is_reordered = group_size < inputs and _may_be(parts, "desc_act", True) and _may_be(parts, "static_groups", False)
     if groups is None and is_reordered and parts.settings.get("desc_act") and not parts.settings.get("dynamic"):
         raise parts.corrupt(module, "has no g_idx, which the config's desc_act needs")
     is_symmetric = not _may_be(parts, "sym", False)
 
-    def read_zeros(first: int, count: int) -> Codes:
+    def read_zeros() -> Codes:
         stored = array(zeros, np.uint32)
         if stores_zero_less_one and bits != 3:  # taken from whole words, so a zero of 0 borrowed from the next
             stored += np.uint32(_ONE_IN_EACH_CODE[bits])
-        values = unpack(stored, bits, in_order(outputs)).T[first : first + count]
+        values = unpack(stored, bits, in_order(outputs)).T
         return (values + 1) % 8 if stores_zero_less_one and bits == 3 else values
 
     def read_codes(first: int, count: int, places: Indices) -> Codes:
         """It also checks the two things that the config is believed about before any weight is read."""
-        if is_symmetric and (read_zeros(first, count) != 2 ** (bits - 1)).any():
+        if is_symmetric and (read_zeros() != 2 ** (bits - 1)).any():
             raise parts.corrupt(zeros.name, "does not fit the config's sym and checkpoint_format")
         if groups and not is_reordered and (array(groups, np.int32) != in_order(inputs) // group_size).any():
             raise parts.corrupt(groups.name, "is out of order, though by the config it cannot be")
         return unpack(columns(words, np.uint32, first, count).T, bits, places)
 
-    def read_scales(first: int, count: int) -> Floats:
-        return scales.floats().T[first : first + count]
-
     matrix = IntegerMatrix(
-        name,
-        "GPTQ",
-        outputs,
-        inputs,
-        bits,
-        group_size,
-        read_codes,
-        read_scales,
-        None if is_symmetric else read_zeros,
-        (lambda: array(groups, np.int32)) if groups and is_reordered else None,
+        name=f"{module}.weight",
+        origin="GPTQ",
+        shape=(outputs, inputs),
+        bits=bits,
+        group_size=group_size,
+        read_codes=read_codes,
+        read_scales=lambda: scales.floats().T,
+        read_zeros=None if is_symmetric else read_zeros,
+        read_groups=(lambda: array(groups, np.int32)) if groups and is_reordered else None,
     )
     return integer_tensor(parts, matrix)

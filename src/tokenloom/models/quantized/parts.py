@@ -1,5 +1,6 @@
 """A folder's tensors, while a reader takes the parts of each matrix out and puts the whole back."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +52,17 @@ class Parts:
 
     def put(self, tensor: Tensor) -> None:
         self.tensors[tensor.name] = tensor
+
+    def group_size(self, name: str, size: int, groups: int, stated: Any) -> int:
+        """How many of `size` weights share each of a tensor's scales.
+
+        That is as the config has stated, which a last group may fall short of. Single matrices may have their own.
+        """
+        if type(stated) is int and stated > 0 and math.ceil(size / stated) == groups:
+            return min(stated, size)
+        if size % groups:
+            raise self.corrupt(name, f"has {groups} scales for {size} weights")
+        return size // groups
 
     def finite(self, name: str, scales: NDArray[Any]) -> NDArray[np.float32]:
         """The scales. One that is not a number would make every logit so."""

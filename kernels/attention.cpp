@@ -25,7 +25,8 @@ void AttentionContext::use_rows(const std::vector<TokenRow>& rows) {
 
 const AttentionPlan& AttentionContext::plan(const AttentionLayer& layer, int threads) {
   const KVLayer& kv = layer.kv;
-  const std::tuple shape{kv.window, kv.first_position, kv.kv_heads, kv.value_size, layer.heads};
+  const std::tuple shape{kv.window,   kv.first_position, kv.is_bidirectional,
+                         kv.kv_heads, kv.value_size,     layer.heads};
   return plans_.try_emplace(shape, *rows_, kv, layer.heads, threads).first->second;
 }
 
@@ -53,16 +54,18 @@ bool AttentionStage::absorb(const RowOperation& operation) {
   return true;
 }
 
-void AttentionStage::run(int) {
+void AttentionStage::run(int, Slice slice) {
   const int threads = cpu_.pool.size();
   const AttentionPlan& plan = context_.plan(layer_, threads);
   context_.for_threads.ensure(threads * kMostQueries *
                               (state_floats_ * sizeof(float) + query_words_ * sizeof(int16_t)));
   context_.for_split_tiles.ensure(plan.states * state_floats_ * sizeof(float));
-  context_.unfinished.clear();
-  for (const QueryTile& tile : plan.tiles) context_.unfinished.push_back(tile.segments);
-  cpu_.pool.each(static_cast<int>(plan.tasks.size()),
-                 [&](int task, int thread) { run_task(plan, task, thread); });
+  if (slice.index == 0) {
+    context_.unfinished.clear();
+    for (const QueryTile& tile : plan.tiles) context_.unfinished.push_back(tile.segments);
+  }
+  const auto [first, count] = slice.of(static_cast<int>(plan.tasks.size()));
+  cpu_.pool.each(count, [&, first = first](int task, int thread) { run_task(plan, first + task, thread); });
 }
 
 void AttentionStage::run_task(const AttentionPlan& plan, int index, int thread) const {
@@ -114,6 +117,11 @@ void AttentionStage::clear(float* states, int count) const {
   for (int i = 0; i < count; ++i) states[(i + 1) * state_floats_ - kLanes] = kPowerOfEmptyState;
 }
 
+const float* AttentionStage::biases_from(int head, int distance) const {
+  const int middle = layer_.reach + kLanes;
+  return layer_.distance_biases.data() + size_t(head) * (2 * middle + 1) + middle + distance;
+}
+
 void AttentionStage::list_upcoming(const QueryTile& tile, int segment, Segment& pages) const {
   const TokenRow& row = context_.rows()[tile.first_row + tile.rows - 1];
   const Visible visible = within({row, layer_.kv}, segment);
@@ -155,6 +163,8 @@ void AttentionStage::attend(const QueryTile& tile, int segment, const Query* que
       Query& query = waiting[count++] = queries[index * tile.heads + head];
       query.begin = visible.begin;
       query.end = visible.end;
+      if (layer_.reach > 0)
+        query.biases = biases_from(tile.first_head + head, segment * kSegmentTokens - row.position);
     }
   }
   flush();

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache.
+// Attention over the paged cache.
 #pragma once
 
 #include <map>
@@ -14,6 +14,10 @@ struct AttentionLayer {
   int heads;
   float scale;
   std::vector<float> sinks;  // for each head, a score that joins only the softmax's denominator; or none
+  // For each head, what a score gains by how far its key is after its query: from -reach to reach, with
+  // kLanes more on each side, and in powers of two. Or none.
+  std::vector<float> distance_biases;
+  int reach;
 };
 
 // What all of a program's attention layers share: the step's rows, the plans for them, and scratch memory.
@@ -30,7 +34,7 @@ class AttentionContext {
 
  private:
   const std::vector<TokenRow>* rows_ = nullptr;
-  std::map<std::tuple<int, int, int, int, int>, AttentionPlan> plans_;  // by the shape of the layer
+  std::map<std::tuple<int, int, bool, int, int, int>, AttentionPlan> plans_;  // by the shape of the layer
 };
 
 // One parallel loop. A row's own key and value are read back from the cache, so they have to be stored first.
@@ -42,11 +46,12 @@ class AttentionStage : public Stage {
   // It takes what works on each head of its result apart, such as a gate and the quantizing for the next
   // product.
   bool absorb(const RowOperation& operation) override;
-  void run(int rows) override;
+  void run(int rows, Slice slice) override;
 
  private:
   void run_task(const AttentionPlan& plan, int index, int thread) const;
   void attend(const QueryTile& tile, int segment, const Query* queries, Segment& pages) const;
+  const float* biases_from(int head, int distance) const;
   void list_upcoming(const QueryTile& tile, int segment, Segment& pages) const;
   void finish(const QueryTile& tile, const float* states) const;
   void clear(float* states, int count) const;

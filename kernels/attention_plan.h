@@ -12,7 +12,7 @@ namespace tokenloom {
 struct Visible {
   Visible(const TokenRow& row, const KVLayer& layer)
       : begin(std::max(layer.first_position, layer.window > 0 ? row.position + 1 - layer.window : 0)),
-        end(row.position + 1) {}
+        end(layer.is_bidirectional ? row.block_end : row.position + 1) {}
 
   int begin, end;
 };

@@ -1,8 +1,10 @@
 // The rows of one step. src/tokenloom/backends/protocol.py has the contract of a span.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -16,6 +18,14 @@ struct StateSpan {
   std::vector<std::pair<int, int>> saves;  // ascending positions, each with a page to get the state there
 };
 
+using RopePosition = std::array<int, 3>;  // in time, down and across; for text all three are the same
+
+// Rows of an image, which take the place of some tokens' embeddings.
+struct ImageRows {
+  int start;                      // the position of the first
+  std::span<const float> values;  // unpadded
+};
+
 // Consecutive tokens of one sequence.
 struct Span {
   std::vector<int32_t> tokens;
@@ -25,6 +35,9 @@ struct Span {
   int lora_id = 0;                         // 0 for none
   std::vector<int32_t> window_pages = {};  // those behind the window may be -1
   std::optional<StateSpan> state = {};
+  std::vector<RopePosition> rope_positions = {};  // for each token, unless they are all its position
+  std::vector<std::pair<int, int>> blocks = {};   // ranges of positions whose rows may see each other
+  std::vector<ImageRows> images = {};
 
   int end() const { return start + static_cast<int>(tokens.size()); }
 };
@@ -33,6 +46,8 @@ struct TokenRow {
   int32_t token;
   int position;
   const Span* span;
+  int block_end;                     // outside a block, the next position
+  const float* image_row = nullptr;  // its embedding, if it is part of an image
 };
 
 }  // namespace tokenloom

@@ -24,6 +24,7 @@ struct KVLayer {
   KVFormat key_format = KVFormat::kInt16;
   KVFormat value_format = KVFormat::kInt16;  // a latent layer has only the keys'
   int first_position = 0;                    // no row sees those before it
+  bool is_bidirectional = false;             // a row also sees the later rows of its block
   size_t offset = 0;                         // of its first head in a page, in bytes
   HeadLayout head = {};                      // this too is set as the layer is added
 

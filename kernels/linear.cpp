@@ -79,14 +79,16 @@ void LinearStage::multiply(const Columns& columns, int first_row, int end_row, c
   }
 }
 
-void LinearStage::run(int rows) {
+void LinearStage::run(int rows, Slice slice) {
   if (rows == 0) return;
   const float* factors = operand_.finish(rows);
   const int threads = cpu_.pool.size(), tasks = static_cast<int>(tasks_.size()),
             panels = static_cast<int>(panels_.size());
   const Bands bands(rows, tasks, threads);
   if (bands.count * tasks >= 2 * threads || panels <= tasks) {
-    return cpu_.pool.each(bands.count * tasks, [&](int task) {
+    const auto [first, count] = slice.of(bands.count * tasks);
+    return cpu_.pool.each(count, [&, first = first](int index) {
+      const int task = first + index;
       const Columns& columns = tasks_[task % tasks];
       const Region region{bands.begin(task / tasks), bands.end(task / tasks), columns.first, columns.count};
       multiply(columns, region.first_row, region.end_row, factors);
@@ -94,6 +96,7 @@ void LinearStage::run(int rows) {
     });
   }
   // Whole heads would leave threads idle. That takes few rows, whose operations are quick to do afterwards.
+  if (!slice.is_last()) return;
   const Bands finer(rows, panels, threads);
   cpu_.pool.each(finer.count * panels, [&](int task) {
     multiply(panels_[task % panels], finer.begin(task / panels), finer.end(task / panels), factors);

@@ -18,7 +18,7 @@ class LinearStage : public Stage {
   LinearStage(Cpu& cpu, Operand& operand, const std::vector<Target>& targets, bool accumulate);
 
   bool absorb(const RowOperation& operation) override;
-  void run(int rows) override;
+  void run(int rows, Slice slice) override;
 
  private:
   // Buffers of one width that operations tie together, such as a gate's and its `up`. A task takes the same

@@ -120,8 +120,10 @@ struct Query {
   float scale;
   int begin, end;  // the visible positions within the segment
   float* state;
+  const float* biases = nullptr;  // for each position of the segment, what its score gains, in powers of two
 };
 
+constexpr float kLog2OfE = 1.44269504f;       // scores are in powers of two
 constexpr float kPowerOfEmptyState = -1e30f;  // the rest of such a state is zero
 
 // One KV head's share of a segment.
@@ -131,7 +133,16 @@ struct Segment {
   const uint8_t* upcoming[kSegmentPages];  // what this thread is likely to read next; the rest are null
 };
 
-enum class ActivationKind { kIdentity, kSilu, kGelu, kSigmoid, kReluSquared, kClampedSwiglu };
+enum class ActivationKind {
+  kIdentity,
+  kSilu,
+  kGelu,
+  kSigmoid,
+  kReluSquared,
+  kClampedSwiglu,
+  kGeluErf,
+  kTanh
+};
 
 struct Activation {
   ActivationKind kind;
@@ -176,6 +187,9 @@ struct Loops {
 
   // These take any width, and touch nothing beyond it.
   void (*rms_norm)(const float* in, const float* weight, int width, float epsilon, float* out);
+  void (*layer_norm)(const float* in, const float* weight, const float* bias, int width, float epsilon,
+                     float* out);
+  void (*clamp_row)(const float* in, float low, float high, int width, float* out);
   // The activation of `in`; times `up`, unless that is null.
   void (*activate)(const Activation& activation, const float* in, const float* up, int width, float* out);
   void (*add_scaled)(const float* in, float factor, int width, float* target);

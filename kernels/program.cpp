@@ -8,6 +8,14 @@
 namespace tokenloom {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+constexpr int kRowsInSlice = 512;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
 void check_pages(const Pages& pages, const std::vector<int32_t>& table, int begin, int end) {
   require(size_t(end) <= table.size() * kPageTokens, "a span has too few pages");
   for (int index = begin / kPageTokens; index < ceil_div(end, kPageTokens); ++index)
@@ -29,6 +37,12 @@ void check_state(const Pages& pages, const Span& span) {
   }
 }
 
+RopePosition rope_position(const TokenRow& row) {
+  const Span& span = *row.span;
+  if (span.rope_positions.empty()) return {row.position, row.position, row.position};
+  return span.rope_positions[row.position - span.start];
+}
+
 }  // namespace
 
 Program::BufferId Program::buffer(int width) {
@@ -37,8 +51,12 @@ Program::BufferId Program::buffer(int width) {
   return static_cast<BufferId>(buffers_.size()) - 1;
 }
 
-int Program::rope_table(Floats frequencies, float magnitude) {
-  rope_tables_.push_back({std::move(frequencies), magnitude, {}});
+int Program::rope_table(Floats frequencies, float magnitude, std::vector<int> axes) {
+  if (axes.empty()) axes.resize(frequencies.size());
+  require(axes.size() == frequencies.size() &&
+              std::ranges::all_of(axes, [](int axis) { return 0 <= axis && axis < 3; }),
+          "each frequency needs an axis");
+  rope_tables_.push_back({std::move(frequencies), magnitude, std::move(axes), {}});
   return static_cast<int>(rope_tables_.size()) - 1;
 }
 
@@ -83,11 +101,19 @@ void Program::keep_wanted(std::vector<BufferId> buffers) {
 
 void Program::check(const Span& span) const {
   const int length = static_cast<int>(span.tokens.size());
-  require(span.start >= 0 && span.start <= INT32_MAX - kSegmentTokens - length && span.wanted >= 0 &&
-              span.wanted <= length,
-          "a span's bounds are out of range");
+  require(
+      span.start >= 0 && span.start <= most_positions_ - length && span.wanted >= 0 && span.wanted <= length,
+      "a span's bounds are out of range");
   for (int32_t token : span.tokens)
-    require(token >= 0 && token < vocabulary_, "a token is outside the vocabulary");
+    require(vocabulary_ == 0 || (token >= 0 && token < vocabulary_), "a token is outside the vocabulary");
+  require(span.rope_positions.empty() || std::ssize(span.rope_positions) == length,
+          "each token needs a rope position");
+  for (const auto& [begin, end] : span.blocks) require(end <= span.end(), "a span ends inside a block");
+  for (const auto& [start, values] : span.images) {
+    require(image_width_ > 0 && values.size() % image_width_ == 0 && start >= span.start &&
+                std::ssize(values) / image_width_ <= span.end() - start,
+            "an image does not fit its span");
+  }
   check_pages(cache_.pages(PageKind::kFull), span.pages, 0, span.end());
   if (const int window = cache_.widest_window())
     check_pages(cache_.pages(PageKind::kWindow), span.window_pages, std::max(0, span.start + 1 - window),
@@ -101,11 +127,24 @@ void Program::load(const std::vector<Span>& spans) {
   rows_.clear();
   wanted_.clear();
   for (const Span& span : spans) {
-    for (int position = span.start; position < span.end(); ++position) {
-      if (position >= span.end() - span.wanted) wanted_.push_back(count());
-      rows_.push_back({span.tokens[position - span.start], position, &span});
-    }
+    load_rows(span);
     mark_pages_in_use(span);
+  }
+}
+
+void Program::load_rows(const Span& span) {
+  const int offset = count() - span.start;  // from a position to its row
+  for (int position = span.start; position < span.end(); ++position) {
+    if (position >= span.end() - span.wanted) wanted_.push_back(count());
+    rows_.push_back({span.tokens[position - span.start], position, &span, position + 1});
+  }
+  for (const auto& [begin, end] : span.blocks) {
+    for (int position = std::max(begin, span.start); position < end; ++position)
+      rows_[offset + position].block_end = end;
+  }
+  for (const auto& [start, values] : span.images) {
+    for (size_t index = 0; index < values.size() / image_width_; ++index)
+      rows_[offset + start + index].image_row = &values[index * image_width_];
   }
 }
 
@@ -132,8 +171,9 @@ void Program::prepare_positions() {
     const size_t pairs = rope_table.frequencies.size();
     rope_table.table.resize(2 * pairs * count());
     cpu_.each_row(count(), [&](int row) {
+      const RopePosition position = rope_position(rows_[row]);
       for (size_t i = 0; i < pairs; ++i) {
-        const float angle = static_cast<float>(rows_[row].position) * rope_table.frequencies[i];
+        const float angle = static_cast<float>(position[rope_table.axes[i]]) * rope_table.frequencies[i];
         const auto [cosine, sine] = cosine_and_sine(angle);
         rope_table.table[2 * pairs * row + i] = rope_table.magnitude * static_cast<float>(cosine);
         rope_table.table[2 * pairs * row + pairs + i] = rope_table.magnitude * static_cast<float>(sine);
@@ -143,23 +183,60 @@ void Program::prepare_positions() {
   attention_.use_rows(rows_);
 }
 
-Rows Program::run(const std::vector<Span>& spans, BufferId result, std::span<const float> given) {
-  require(narrowed_ && result >= 0 && size_t(result) < buffers_.size(), "the program is not complete");
+void Program::start(const std::vector<Span>& spans, std::span<const float> given) {
+  require(narrowed_, "the program is not complete");
+  next_stage_ = SIZE_MAX;
   load(spans);
   require(given.size() == given_stride_ * count(), "the given rows do not fit the step");
   given_ = given.data();
   make_room();
   prepare_positions();
   timers_.resize(stages_.size());
-  auto started = std::chrono::steady_clock::now();
-  for (size_t index = 0; index < stages_.size(); ++index) {
-    const LoopCounts before = cpu_.pool.counts();
-    stages_[index]->run(count());
-    const auto now = std::chrono::steady_clock::now();
-    timers_[index].seconds += std::chrono::duration<double>(now - std::exchange(started, now)).count();
-    timers_[index].in_loops.add(cpu_.pool.counts(), before);
-  }
+}
+
+void Program::run_stage(size_t index, Slice slice) {
+  const auto started = Clock::now();
+  const LoopCounts before = cpu_.pool.counts();
+  stages_[index]->run(count(), slice);
+  timers_[index].seconds += seconds_since(started);
+  timers_[index].in_loops.add(cpu_.pool.counts(), before);
+}
+
+Rows Program::run(const std::vector<Span>& spans, BufferId result, std::span<const float> given) {
+  require(result >= 0 && size_t(result) < buffers_.size(), "no such buffer");
+  start(spans, given);
+  for (size_t index = 0; index < stages_.size(); ++index) run_stage(index, {});
   return rows(result);
+}
+
+void Program::begin(std::vector<Span> spans, std::span<const float> given) {
+  next_stage_ = SIZE_MAX;
+  for (const Span& span : spans) require(span.images.empty(), "an image's rows would not last");
+  own_spans_ = std::move(spans);
+  own_given_.assign(given.begin(), given.end());
+  start(own_spans_, own_given_);
+  next_stage_ = 0;
+  next_slice_ = 0;
+}
+
+bool Program::advance(double seconds) {
+  require(next_stage_ < stages_.size(), "no step has begun");
+  const auto started = Clock::now();
+  do {
+    const Slice slice{next_slice_, std::max(count() / kRowsInSlice, 1)};
+    run_stage(next_stage_, slice);
+    next_slice_ = slice.is_last() ? 0 : next_slice_ + 1;
+    if (slice.is_last()) ++next_stage_;
+  } while (next_stage_ < stages_.size() && seconds_since(started) < seconds);
+  return next_stage_ == stages_.size();
+}
+
+void Program::shrink() {
+  next_stage_ = SIZE_MAX;
+  rows_.clear();
+  for (Buffer& buffer : buffers_) buffer.memory = {};
+  for (Memory& memory : operand_memory_) memory = {};
+  own_given_ = Floats();
 }
 
 std::vector<std::pair<std::string, Timer>> Program::take_timers() {

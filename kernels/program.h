@@ -51,15 +51,19 @@ class Program {
 
   BufferId buffer(int width);
   // Registers the angles for each position; a pair of dimensions turns by position times its frequency.
-  // It is also scaled by `magnitude`.
-  int rope_table(Floats frequencies, float magnitude);
+  // It is also scaled by `magnitude`. `axes` has, for each pair, which of a row's rope positions that is.
+  int rope_table(Floats frequencies, float magnitude, std::vector<int> axes = {});
 
   // Operations on each row by itself, in row_operations.cpp.
   void embed(BufferId out, const Matrix& table);
   // Copies the rows that `run` is given.
   void given_rows(BufferId out);
+  // Writes the rows of the spans' images over what the target has there.
+  void image_rows(BufferId target);
   // Each `group` of columns is normalized apart.
   void rms_norm(BufferId out, BufferId in, Floats weight, int group, float epsilon);
+  void layer_norm(BufferId out, BufferId in, Floats weight, Floats bias, float epsilon);
+  void clamp(BufferId out, BufferId in, float low, float high);
   // Each buffer gets, or with `accumulate` gains, the input times its matrix; or the input's norm, if one is
   // given.
   void linear(std::vector<std::pair<BufferId, Matrix>> targets, BufferId in, bool accumulate,
@@ -81,7 +85,9 @@ class Program {
   void rope(BufferId target, int rope_table, int head_size);
   void scale_by_position(BufferId target, float beta, int period);
   void store_kv(int layer, BufferId keys, BufferId values);
-  void attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks);
+  // `distance_biases` is [head][distance], from the farthest key before a query to the farthest after it.
+  void attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks,
+              const Floats& distance_biases = {});
   // `weights` is [channel][tap].
   void convolve(BufferId out, BufferId in, const Floats& weights, const Floats& bias, bool silu);
   // With `betas`, the gated delta rule; without, Mamba-2.
@@ -93,6 +99,17 @@ class Program {
   // Runs a step. The wanted rows of `result` stay readable until the next one. `given` has a padded row for
   // each token, if the program reads any.
   Rows run(const std::vector<Span>& spans, BufferId result, std::span<const float> given = {});
+
+  // The same in pieces, for an encoder, whose step cannot be made shorter. After `begin`, call `advance`
+  // until it returns true, and then read `rows`. Each call stops at the first slice to end after so many
+  // seconds.
+  void begin(std::vector<Span> spans, std::span<const float> given);
+  bool advance(double seconds);
+  Rows rows(BufferId buffer) const { return buffers_[buffer].rows(); }
+  int count() const { return static_cast<int>(rows_.size()); }
+  // Gives back the memory of its buffers, which is as much as its largest step has needed.
+  void shrink();
+
   int width(BufferId buffer) const { return buffers_.at(buffer).width; }
   // For each stage in order, its kind and what it has cost since the last call.
   std::vector<std::pair<std::string, Timer>> take_timers();
@@ -101,6 +118,7 @@ class Program {
   struct RopeTable {
     Floats frequencies;
     float magnitude;
+    std::vector<int> axes;
     Floats table;  // for each row, the cosines and then the sines
   };
 
@@ -123,10 +141,11 @@ class Program {
   void recur(BufferId out, std::vector<BufferId> inputs, int parts, size_t part_floats,
              Recurrence::Advance advance);
 
-  int count() const { return static_cast<int>(rows_.size()); }
-  Rows rows(BufferId buffer) const { return buffers_[buffer].rows(); }
   void check(const Span& span) const;
+  void start(const std::vector<Span>& spans, std::span<const float> given);
+  void run_stage(size_t index, Slice slice);
   void load(const std::vector<Span>& spans);
+  void load_rows(const Span& span);
   void mark_pages_in_use(const Span& span);
   void make_room();
   void prepare_positions();
@@ -144,7 +163,9 @@ class Program {
   std::vector<std::unique_ptr<Stage>> stages_;
   std::vector<Timer> timers_;  // for each stage
   int most_active_experts_ = 0;
-  int vocabulary_ = 0;
+  int vocabulary_ = 0;  // 0 if no token is looked up
+  int image_width_ = 0;
+  int most_positions_ = INT32_MAX - kSegmentTokens;
   size_t given_stride_ = 0;
   bool narrowed_ = false;
   bool is_recurrent_ = false;
@@ -153,6 +174,11 @@ class Program {
   std::vector<TokenRow> rows_;                // those still being computed
   std::vector<int> wanted_;
   const float* given_ = nullptr;
+
+  std::vector<Span> own_spans_;  // these are for a step that is run in pieces
+  Floats own_given_;
+  size_t next_stage_ = SIZE_MAX;
+  int next_slice_ = 0;
 };
 
 }  // namespace tokenloom

@@ -49,6 +49,15 @@ void Program::given_rows(BufferId out) {
   });
 }
 
+void Program::image_rows(BufferId target) {
+  require(image_width_ == 0, "images come in once");
+  image_width_ = width(target);
+  for_each_row(kAnyColumns, {target}, [=, this](int row, int first, int columns) {
+    if (const float* values = rows_[row].image_row)
+      std::copy_n(values + first, columns, rows(target)[row] + first);
+  });
+}
+
 void Program::rms_norm(BufferId out, BufferId in, Floats weight, int group, float epsilon) {
   const int size = width(in);
   require(width(out) == size && weight.size() == size_t(size) && group > 0 && size % group == 0,
@@ -57,6 +66,22 @@ void Program::rms_norm(BufferId out, BufferId in, Floats weight, int group, floa
     for (int start = first; start < first + columns; start += group)
       cpu_.loops.rms_norm(rows(in)[row] + start, weight.data() + start, group, epsilon,
                           rows(out)[row] + start);
+  });
+}
+
+void Program::layer_norm(BufferId out, BufferId in, Floats weight, Floats bias, float epsilon) {
+  const int size = width(in);
+  require(width(out) == size && weight.size() == size_t(size) && bias.size() == size_t(size),
+          "a norm does not fit its buffer");
+  for_each_row(kWholeRows, {out, in}, [=, this](int row, int, int) {
+    cpu_.loops.layer_norm(rows(in)[row], weight.data(), bias.data(), size, epsilon, rows(out)[row]);
+  });
+}
+
+void Program::clamp(BufferId out, BufferId in, float low, float high) {
+  require(width(out) == width(in), "a clamp keeps its width");
+  for_each_row(kAnyColumns, {out, in}, [=, this](int row, int first, int columns) {
+    cpu_.loops.clamp_row(rows(in)[row] + first, low, high, columns, rows(out)[row] + first);
   });
 }
 

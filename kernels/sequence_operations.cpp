@@ -42,15 +42,27 @@ void Program::store_part(const KVLayer& layer, const KVPart& part, BufferId in) 
   for_each_row(part.size, {in}, store, true);
 }
 
-void Program::attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks) {
+void Program::attend(BufferId out, BufferId queries, int layer, float scale, Floats sinks,
+                     const Floats& distance_biases) {
   const KVLayer kv = cache_.kv_layer(layer);
   const int heads = width(queries) / kv.key_size;
   require(width(queries) % (kv.kv_heads * kv.key_size) == 0 && width(out) == heads * kv.value_size &&
               (sinks.empty() || sinks.size() == size_t(heads)),
           "attention does not fit the cache");
   require(out != queries && scale > 0, "attention needs a buffer of its own, and a positive scale");
-  stages_.push_back(std::make_unique<AttentionStage>(cpu_, cache_, attention_,
-                                                     AttentionLayer{kv, heads, scale, std::move(sinks)},
+  const int distances = static_cast<int>(distance_biases.size()) / heads, reach = distances / 2;
+  require(distance_biases.empty() || (reach > 0 && distance_biases.size() == size_t(heads) * (2 * reach + 1)),
+          "each head needs a bias for each distance");
+  if (reach > 0) most_positions_ = std::min(most_positions_, reach + 1);
+  Floats padded;  // the loops read whole vectors
+  for (int head = 0; head < heads && reach > 0; ++head) {
+    padded.resize(padded.size() + kLanes);
+    for (int index = 0; index < distances; ++index)
+      padded.push_back(distance_biases[head * distances + index] * kLog2OfE);
+    padded.resize(padded.size() + kLanes);
+  }
+  AttentionLayer attention{kv, heads, scale, std::move(sinks), std::move(padded), reach};
+  stages_.push_back(std::make_unique<AttentionStage>(cpu_, cache_, attention_, std::move(attention),
                                                      buffers_[queries], buffers_[out]));
 }
 

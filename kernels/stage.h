@@ -38,6 +38,18 @@ struct RowOperation {
   bool writes_cache = false;
 };
 
+// One of some equal shares of a stage's tasks, which are run in order. Others may use the threads in between.
+struct Slice {
+  int index = 0, count = 1;
+
+  bool is_last() const { return index + 1 == count; }
+  // The first of its tasks, and their number.
+  std::pair<int, int> of(int tasks) const {
+    const auto boundary = [&](int64_t at) { return static_cast<int>(tasks * at / count); };
+    return {boundary(index), boundary(index + 1) - boundary(index)};
+  }
+};
+
 class Stage {
  public:
   explicit Stage(const char* kind) : name(kind) {}
@@ -45,7 +57,8 @@ class Stage {
 
   // Takes on the operation that comes next in the program, if it can.
   virtual bool absorb(const RowOperation&) { return false; }
-  virtual void run(int rows) = 0;
+  // A stage that is quick does all its work in the last slice.
+  virtual void run(int rows, Slice slice) = 0;
 
   const char* const name;  // for the timers
 };
@@ -59,7 +72,8 @@ class RowStage : public Stage {
     operations_.push_back(operation);
     return true;
   }
-  void run(int rows) override {
+  void run(int rows, Slice slice) override {
+    if (!slice.is_last()) return;
     cpu_.each_row(rows, [&](int row) {
       for (const RowOperation& operation : operations_)
         operation.run({row, row + 1, 0, operation.buffers.front()->width});
@@ -75,7 +89,9 @@ class PlainStage : public Stage {
  public:
   PlainStage(const char* kind, std::function<void()> body) : Stage(kind), body_(std::move(body)) {}
 
-  void run(int) override { body_(); }
+  void run(int, Slice slice) override {
+    if (slice.is_last()) body_();
+  }
 
  private:
   std::function<void()> body_;

@@ -13,7 +13,7 @@ from tokenloom.engine.token_list import common_length
 from tokenloom.events import Finish
 from tokenloom.options import Body, Options, OutputFormat
 from tokenloom.serving.inputs import Conversation, RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 SYSTEM = {"role": "system", "content": models.PROSE[:500]}
@@ -33,7 +33,7 @@ def folder(request, tmp_path_factory):
 
 
 def load(folder, **settings):
-    return closing(ModelLoader(EngineSettings(model=str(folder), **{"threads": 1} | settings)).load())
+    return closing(open_loader(EngineSettings(model=str(folder), **{"threads": 1} | settings)).load())
 
 
 def user(text):

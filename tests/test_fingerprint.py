@@ -15,12 +15,12 @@ from tokenloom import _kernels
 from tokenloom.options import Options
 from tokenloom.serving import fingerprint
 from tokenloom.serving.inputs import RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 
 def fingerprint_of(folder, **settings):
-    model = ModelLoader(EngineSettings(model=str(folder), **settings)).load()
+    model = open_loader(EngineSettings(model=str(folder), **settings)).load()
     model.close()
     return model.fingerprint
 
@@ -88,7 +88,7 @@ def test_other_code_changes_it(instant, tmp_path, monkeypatch):
 
 
 def cached_after_a_restart(folder, cache, **settings):
-    model = ModelLoader(EngineSettings(model=str(folder), prefix_cache_dir=str(cache), **settings)).load()
+    model = open_loader(EngineSettings(model=str(folder), prefix_cache_dir=str(cache), **settings)).load()
     *_, (*_, finish) = model.engine.submit(model.prepare([RawPrompt([7] * 70)], Options(max_tokens=1)).request)
     model.close()
     return finish.usage.cached_tokens
@@ -112,7 +112,7 @@ def test_pages_on_disk_serve_exactly_the_servers_that_would_compute_the_same(ins
 
 def test_the_chosen_kernels_are_the_samplers_too(instant):
     for name in _kernels.instruction_sets():
-        model = ModelLoader(EngineSettings(model=str(instant), kernels=name)).load()
+        model = open_loader(EngineSettings(model=str(instant), kernels=name)).load()
         (choice,) = model.prepare([RawPrompt("Hi")], Options()).request.open_choices()
         model.close()
         assert choice.params.kernels is _kernels.LogitKernels.on(name)

@@ -20,7 +20,7 @@ from tokenloom.errors import SetupError
 from tokenloom.models.file_names import choose_gguf
 from tokenloom.models.hub.names import HubName, parse_hub_name
 from tokenloom.models.locate import Wanted, locate, open_checkpoint
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 
@@ -113,7 +113,7 @@ def hub(published, tmp_path, monkeypatch):
 
 
 def check(model, **settings):
-    return ModelLoader(EngineSettings(model=model, **settings))
+    return open_loader(EngineSettings(model=model, **settings))
 
 
 def weights_in(names):

@@ -21,7 +21,7 @@ from tokenloom.backends.protocol import Capacity, Span, StateSpan
 from tokenloom.models.architectures import build_graph, is_only_mtp, with_mtp
 from tokenloom.options import Options
 from tokenloom.serving.inputs import RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 SOME = TOKENS[:290]
@@ -72,7 +72,7 @@ def test_a_converted_head_matches_transformers_in_the_models_file_or_its_own(tmp
 
 def answers(folder, **settings):
     options = Options(seed=1, max_tokens=40, logprobs=1, allowed_token_ids=[260, 282, 284], temperature=3, n=2)
-    with closing(ModelLoader(EngineSettings(model=str(folder), threads=1, **settings)).load()) as model:
+    with closing(open_loader(EngineSettings(model=str(folder), threads=1, **settings)).load()) as model:
         if drafter := model.engine._drafter:
             models.always_draft(model.engine)
         prompts = [RawPrompt(TOKENS[:70]), RawPrompt(TOKENS[:45])]

@@ -21,7 +21,7 @@ from tokenloom.models.weight_file import WeightFile
 from tokenloom.options import Options
 from tokenloom.serving import backend_selection
 from tokenloom.serving.inputs import RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 
@@ -44,7 +44,7 @@ class Starts:
     def load(self, **settings):
         self.packed = self.hashed = 0
         given = {"model": str(self.model), "weight_cache_dir": str(self.parent), "threads": 1} | settings
-        model = ModelLoader(EngineSettings(**given)).load()
+        model = open_loader(EngineSettings(**given)).load()
         for thread in threading.enumerate():
             if thread.name == "tokenloom-sync":
                 thread.join()
@@ -96,7 +96,7 @@ def test_models_that_start_together_pack_once(starts):
     settings = EngineSettings(model=str(starts.model), weight_cache_dir=str(starts.parent))
     starts.packed = 0
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: ModelLoader(settings).load().close(), range(3)))
+        list(pool.map(lambda _: open_loader(settings).load().close(), range(3)))
     assert starts.packed == once
 
 

@@ -14,7 +14,10 @@ using SamplingTuple = std::tuple<double, int, double, double, uint64_t, Tokens, 
 using Ids = std::vector<int32_t>;
 using Floats = std::vector<float>;
 using StateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
-using SpanTuple = std::tuple<Ids, int, Ids, int, int, Ids, std::optional<StateTuple>>;
+using FloatRows = Array<const float, 2>;
+using SpanTuple =
+    std::tuple<Ids, int, Ids, int, int, Ids, std::optional<StateTuple>, std::vector<RopePosition>,
+               std::vector<std::pair<int, int>>, std::vector<std::pair<int, FloatRows>>>;
 
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
@@ -55,27 +58,48 @@ auto sample_rows(Cpu& cpu, Array<float, 2> rows, int vocab_size, const std::vect
   return results;
 }
 
-auto run(Program& program, std::vector<SpanTuple> tuples, Program::BufferId result,
-         std::optional<Array<const float, 2>> given) {
+// The spans point into the tuples' images.
+std::vector<Span> spans_of(std::vector<SpanTuple>& tuples) {
   std::vector<Span> spans;
-  size_t count = 0;
-  for (auto& [tokens, start, pages, wanted, lora_id, window_pages, state] : tuples) {
-    spans.push_back({std::move(tokens), start, std::move(pages), wanted, lora_id, std::move(window_pages)});
+  for (auto& [tokens, start, pages, wanted, lora_id, window_pages, state, rope_positions, blocks, images] :
+       tuples) {
+    Span& span = spans.emplace_back(
+        Span{std::move(tokens), start, std::move(pages), wanted, lora_id, std::move(window_pages)});
     if (state) {
       auto& [page, base, next_base, saves] = *state;
-      spans.back().state = {page, base, next_base, std::move(saves)};
+      span.state = {page, base, next_base, std::move(saves)};
     }
-    count += wanted;
+    span.rope_positions = std::move(rope_positions);
+    span.blocks = std::move(blocks);
+    for (const auto& [first, values] : images) span.images.push_back({first, span_of(values)});
   }
-  const size_t width = round_up(program.width(result), kBlock);
+  return spans;
+}
+
+// The wanted rows of the step that has just ended, padded to whole blocks.
+auto result_of(const Program& program, Program::BufferId result) {
+  const size_t width = round_up(program.width(result), kBlock), count = program.count();
+  const Rows rows = program.rows(result);
   std::vector<float> copy;
+  copy.reserve(count * width);
+  for (int row = 0; row < length(count); ++row) copy.insert(copy.end(), rows[row], rows[row] + width);
+  return to_numpy(std::move(copy), {count, width});
+}
+
+auto run(Program& program, std::vector<SpanTuple> tuples, Program::BufferId result,
+         std::optional<FloatRows> given) {
+  const std::vector<Span> spans = spans_of(tuples);
   {
     nb::gil_scoped_release released;
-    const Rows rows =
-        given ? program.run(spans, result, {given->data(), given->size()}) : program.run(spans, result);
-    for (int row = 0; row < length(count); ++row) copy.insert(copy.end(), rows[row], rows[row] + width);
+    program.run(spans, result, given ? span_of(*given) : std::span<const float>());
   }
-  return to_numpy(std::move(copy), {count, width});
+  return result_of(program, result);
+}
+
+void begin(Program& program, std::vector<SpanTuple> tuples, std::optional<FloatRows> given) {
+  std::vector<Span> spans = spans_of(tuples);
+  nb::gil_scoped_release released;
+  program.begin(std::move(spans), given ? span_of(*given) : std::span<const float>());
 }
 
 auto read_page(const Cache& cache, PageKind kind, int page) {
@@ -112,7 +136,7 @@ void bind_cache(nb::module_& m) {
       .value("WINDOW", PageKind::kWindow)
       .value("STATE", PageKind::kState);
   nb::enum_<KVFormat>(m, "KVFormat").value("INT16", KVFormat::kInt16).value("INT8", KVFormat::kInt8);
-  bind_struct<KVLayer, int, int, int, bool, int, KVFormat, KVFormat, int>(m, "KVLayer");
+  bind_struct<KVLayer, int, int, int, bool, int, KVFormat, KVFormat, int, bool>(m, "KVLayer");
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<>())
       .def("add_kv_layer", &Cache::add_kv_layer)
@@ -134,7 +158,9 @@ void bind_program(nb::module_& m) {
       .value("GELU", ActivationKind::kGelu)
       .value("SIGMOID", ActivationKind::kSigmoid)
       .value("RELU_SQUARED", ActivationKind::kReluSquared)
-      .value("CLAMPED_SWIGLU", ActivationKind::kClampedSwiglu);
+      .value("CLAMPED_SWIGLU", ActivationKind::kClampedSwiglu)
+      .value("GELU_ERF", ActivationKind::kGeluErf)
+      .value("TANH", ActivationKind::kTanh);
   bind_struct<Activation, ActivationKind, float, float>(m, "Activation");
   bind_struct<FoldedNorm, Floats, float>(m, "FoldedNorm");
   bind_struct<Program::Piece, int, int, int>(m, "Piece");
@@ -149,7 +175,10 @@ void bind_program(nb::module_& m) {
       .def("rope_table", &Program::rope_table)
       .def("embed", &Program::embed)
       .def("given_rows", &Program::given_rows)
+      .def("image_rows", &Program::image_rows)
       .def("rms_norm", &Program::rms_norm)
+      .def("layer_norm", &Program::layer_norm)
+      .def("clamp", &Program::clamp)
       .def("linear", &Program::linear, "targets"_a, "source"_a, "accumulate"_a, "norm"_a = nb::none())
       .def("head_linear", &Program::head_linear)
       .def("add_bias", &Program::add_bias)
@@ -170,6 +199,10 @@ void bind_program(nb::module_& m) {
       .def("scan", &Program::scan, "out"_a, "source"_a, "steps"_a, "betas"_a.none(), "layer"_a)
       .def("keep_wanted", &Program::keep_wanted)
       .def("run", run, "spans"_a, "result"_a, "given"_a = nb::none())
+      .def("begin", begin, "spans"_a, "given"_a.none())
+      .def("advance", &Program::advance, nb::call_guard<nb::gil_scoped_release>())
+      .def("result", result_of)
+      .def("shrink", &Program::shrink)
       .def("take_timers", take_timers);
 }
 

@@ -27,10 +27,11 @@ namespace tokenloom {
 namespace {
 
 constexpr Loops loops_named(const char* name) {
-  return {name,          pack,       unpack_rows, prepare,          multiply,  rms_norm,
-          activate,      add_scaled, scale,       soft_cap,         rope,      store_kv,
-          prepare_query, attend,     merge,       finish_attention, convolve,  scan,
-          highest,       exp_sum,    next_above,  next_contender,   apply_mask};
+  return {name,       pack,      unpack_rows,   prepare,    multiply,   rms_norm,
+          layer_norm, clamp_row, activate,      add_scaled, scale,      soft_cap,
+          rope,       store_kv,  prepare_query, attend,     merge,      finish_attention,
+          convolve,   scan,      highest,       exp_sum,    next_above, next_contender,
+          apply_mask};
 }
 
 }  // namespace

@@ -148,15 +148,23 @@ TL_INLINE Vec exp2(Vec x) {
   return times_power_of_two(fma(sum, r, splat(0.999999261f)), n);
 }
 
+// Applies the query's biases to its scores. Returns the factor that they still lack.
+TL_INLINE float add_biases(const Query& query, float* scores) {
+  if (query.biases == nullptr) return query.scale;
+  for (int i = query.begin / kLanes * kLanes; i < query.end; i += kLanes)
+    store(fma(load(scores + i), splat(query.scale), load(query.biases + i)), scores + i);
+  return 1.0f;
+}
+
 // The power of two nearest to the highest weight. Scores that the query cannot see become minus infinity.
-TL_INLINE float highest_power(const Query& query, float* scores) {
+TL_INLINE float highest_power(const Query& query, float factor, float* scores) {
   const int begin = query.begin / kLanes * kLanes, end = padded(query.end);
   for (int i = begin; i < query.begin; ++i) scores[i] = kMinusInfinity;
   for (int i = query.end; i < end; ++i) scores[i] = kMinusInfinity;
   Vec lower = splat(kMinusInfinity), upper = lower;
   for (int i = begin, j = end - kLanes; i <= j; i += kLanes, j -= kLanes)
     lower = max(load(scores + i), lower), upper = max(load(scores + j), upper);
-  return first_lane(nearest(max_across(max(lower, upper)) * splat(query.scale)));
+  return first_lane(nearest(max_across(max(lower, upper)) * splat(factor)));
 }
 
 struct WeightSums {
@@ -165,9 +173,10 @@ struct WeightSums {
 };
 
 // Replaces each score with its weight, over two to the `power`, times the scale of its value.
-TL_INLINE WeightSums weigh(const Query& query, float power, const float* value_scales, float* scores) {
+TL_INLINE WeightSums weigh(const Query& query, float factor, float power, const float* value_scales,
+                           float* scores) {
   const int first = query.begin / kLanes * kLanes, last = padded(query.end) - kLanes;
-  const Vec scale = splat(query.scale), lowered = splat(-power);
+  const Vec scale = splat(factor), lowered = splat(-power);
   Vec total = splat(0.0f), scaled_total = splat(0.0f);
   const auto weigh_vector = [&](int i, bool is_edge) TL_LAMBDA {
     const Vec own = load(scores + i);
@@ -229,10 +238,11 @@ struct WeighedQuery {
 // those chains overlap.
 void softmax(const Query* queries, int rows, const float* value_scales, int begin, int end, int width,
              Scores* scores, WeighedQuery* out) {
-  float powers[kFloatRows];
+  float factors[kFloatRows], powers[kFloatRows];
   WeightSums sums[kFloatRows];
-  for (int r = 0; r < rows; ++r) powers[r] = highest_power(queries[r], scores[r]);
-  for (int r = 0; r < rows; ++r) sums[r] = weigh(queries[r], powers[r], value_scales, scores[r]);
+  for (int r = 0; r < rows; ++r) factors[r] = add_biases(queries[r], scores[r]);
+  for (int r = 0; r < rows; ++r) powers[r] = highest_power(queries[r], factors[r], scores[r]);
+  for (int r = 0; r < rows; ++r) sums[r] = weigh(queries[r], factors[r], powers[r], value_scales, scores[r]);
   for (int r = 0; r < rows; ++r) {
     out[r].state = queries[r].state;
     out[r].scale = round_weights(queries[r], scores[r], sums[r].scaled_total, begin, end, out[r].weights);

@@ -86,8 +86,6 @@ void store_kv(const KVPart& part, const float* vector, int slot, uint8_t* head) 
   });
 }
 
-constexpr float kLog2OfE = 1.44269504f;  // scores are in powers of two
-
 // For latent keys, a zero goes around each word. The query then picks out the odd position of each pair, or
 // from one word further on, the even.
 float prepare_query(const HeadLayout& layout, const float* query, float scale, int16_t* words) {

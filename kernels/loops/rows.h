@@ -20,6 +20,29 @@ void rms_norm(const float* in, const float* weight, int width, float epsilon, fl
   each_vector(width, out, [&](const auto& at) { return at(in) * factor * at(weight); });
 }
 
+void layer_norm(const float* in, const float* weight, const float* bias, int width, float epsilon,
+                float* out) {
+  Vec total = splat(0.0f);
+  for (int i = 0; i < width; i += kLanes) total = total + load_within(in, i, width, 0.0f);
+  const Vec mean = splat(sum_of(total) / static_cast<float>(width));
+  each_vector(width, out, [&](const auto& at) { return at(in) - mean; });
+  const Vec factor = splat(1.0f / sqrtf(sum_of_squares(out, width) / static_cast<float>(width) + epsilon));
+  each_vector(width, out, [&](const auto& at) { return fma(at(out) * factor, at(weight), at(bias)); });
+}
+
+void clamp_row(const float* in, float low, float high, int width, float* out) {
+  each_vector(width, out, [&](const auto& at) { return clamp(at(in), low, high); });
+}
+
+// GELU as it is defined, within 4e-6. The polynomial is fitted to the logit of the normal distribution.
+TL_INLINE Vec gelu_erf(Vec x) {
+  const Vec square = x * x;
+  Vec sum = fma(splat(2.23816605e-6f), square, splat(-6.11620408e-5f));
+  sum = fma(sum, square, splat(-0.000249723136f));
+  sum = fma(sum, square, splat(0.0729375817f));
+  return times_sigmoid(x, x * fma(sum, square, splat(1.59565627f)));
+}
+
 void activate(const Activation& activation, const float* in, const float* up, int width, float* out) {
   const auto apply = [&](const auto& function) {
     each_vector(width, out, [&](const auto& at) {
@@ -35,6 +58,10 @@ void activate(const Activation& activation, const float* in, const float* up, in
     case ActivationKind::kGelu:  // in its tanh form, which is x times the sigmoid of a cubic
       return apply(
           [](Vec x) { return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f))); });
+    case ActivationKind::kGeluErf:
+      return apply([](Vec x) { return gelu_erf(x); });
+    case ActivationKind::kTanh:
+      return apply([](Vec x) { return times_sigmoid(splat(2.0f), x + x) - splat(1.0f); });
     case ActivationKind::kSigmoid:
       return apply([](Vec x) { return times_sigmoid(splat(1.0f), x); });
     case ActivationKind::kReluSquared:

@@ -21,14 +21,26 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    """The JSON objects in a file that has a list of them."""
+    value = _parse(path)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise SetupError(f"{path} must hold a list of JSON objects")
+    return value
+
+
 def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     """The JSON object in a file. A missing file is an empty object, unless it is `required`."""
     if not required and not path.exists():
         return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    value = _parse(path)
     if not isinstance(value, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return value
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None

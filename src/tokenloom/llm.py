@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from tokenloom.chat.messages import read_messages
@@ -14,9 +16,12 @@ from tokenloom.engine.stream import EventStream
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
 from tokenloom.options import Body, read_options
+from tokenloom.options.body import expect
 from tokenloom.progress import progress_bar
 from tokenloom.serving.inputs import Conversation, RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
+from tokenloom.serving.model import Model
+from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
 
 Messages = Sequence[Mapping[str, Any]]
@@ -56,8 +61,13 @@ class LLM:
         except ValidationError as error:
             raise SetupError(f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}") from None
         with progress_bar(f"Loading {model}") as progress:
-            self._model = ModelLoader(checked).load(progress)
-        self._at_once = min(checked.max_choices, self._model.engine.max_choices)
+            self._loaded = open_loader(checked).load(progress)
+
+    @property
+    def _model(self) -> Model:
+        if isinstance(self._loaded, Retriever):
+            raise RequestError(f"{self._loaded.name} does not generate; call {self._loaded.task}", "model")
+        return self._loaded
 
     @overload
     def chat(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Answer: ...
@@ -96,13 +106,23 @@ class LLM:
             for batch in stream:
                 yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
 
+    def embed(self, text: str | Sequence[str], **options: Any) -> NDArray[np.float32]:
+        """An embedding model's vector for a text, or a row for each of several."""
+        vectors = self._retrieve([text] if isinstance(text, str) else list(text), None, "text", options)
+        return vectors[0] if isinstance(text, str) else vectors
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> NDArray[np.float32]:
+        """A cross-encoder's score for each document, in their order. The higher, the more relevant."""
+        listed = [documents] if isinstance(documents, str) else list(documents)
+        return self._retrieve(listed, expect(query, str, "query"), "documents", options)[:, 0]
+
     def close(self) -> None:
         """Frees the model's memory. Calls that are still open, on other threads, get an error."""
-        self._model.close()
+        self._loaded.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_model"):
-            self._model.close(0)
+        if hasattr(self, "_loaded"):
+            self._loaded.close(0)
 
     def __enter__(self) -> Self:
         return self
@@ -111,6 +131,26 @@ class LLM:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+    def _retrieve(
+        self, texts: list[str], query: str | None, param: str, fields: Mapping[str, Any]
+    ) -> NDArray[np.float32]:
+        model = self._loaded
+        task = "embed" if query is None else "rerank"
+        if isinstance(model, Model) or model.task != task:
+            raise RequestError(f"{model.name} was not loaded to {task}; if it can, pass task={task!r} to LLM", "model")
+        body = Body(fields)
+        options = model.read_options(body)
+        if unknown := body.ignored():
+            raise RequestError(f"{unknown[0]} is not an option of this model", unknown[0])
+        checked = [expect(text, str, f"{param}[{index}]") for index, text in enumerate(texts)]
+        if not checked:
+            return np.zeros((0, options.dimensions or model.dimensions), np.float32)
+        result = model.engine.submit(model.prepare(checked, query, options, param))
+        try:
+            return options.shortened(result.result())
+        finally:
+            result.cancel()  # after Ctrl-C
 
     def _submit(
         self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
@@ -140,9 +180,10 @@ class LLM:
     ) -> list[Answer]:
         answers = [Answer() for _ in inputs]
         done = 0
+        at_once = min(self._model.settings.max_choices, self._model.engine.max_choices)
         with progress_bar("Generating") as progress:
-            for first in range(0, len(inputs), self._at_once):
-                with closing(self._submit(inputs[first : first + self._at_once], schema, fields)) as stream:
+            for first in range(0, len(inputs), at_once):
+                with closing(self._submit(inputs[first : first + at_once], schema, fields)) as stream:
                     for event in (event for batch in stream for event in batch):
                         _fold(answers[first + event.choice], event, schema)
                         if isinstance(event, Finish):

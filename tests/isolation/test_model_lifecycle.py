@@ -21,7 +21,7 @@ from tokenloom.backends.torch import TorchBackend
 from tokenloom.errors import SetupError
 from tokenloom.options import Options
 from tokenloom.serving.inputs import RawPrompt
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
 pytestmark = pytest.mark.anyio
@@ -53,9 +53,9 @@ def test_a_file_that_goes_during_a_load_gives_the_old_weights(instant, tmp_path,
         model.close()
         return result
 
-    loader = ModelLoader(EngineSettings(model=str(write_model(tmp_path))))
+    loader = open_loader(EngineSettings(model=str(write_model(tmp_path))))
     change(tmp_path / "model.safetensors")
-    assert logprobs(loader.load()) == logprobs(ModelLoader(EngineSettings(model=str(instant))).load())
+    assert logprobs(loader.load()) == logprobs(open_loader(EngineSettings(model=str(instant))).load())
 
 
 def overwrite(path):
@@ -70,7 +70,7 @@ def test_a_file_that_changes_during_a_load_is_refused(tmp_path, change, as_gguf)
     models.save_tiny(tmp_path)
     path = write_gguf(tmp_path, tmp_path / "a.gguf") if as_gguf else tmp_path / "model.safetensors"
     os.utime(path, (1, 1))  # so that the write falls in another tick of the clock
-    loader = ModelLoader(EngineSettings(model=str(path)))
+    loader = open_loader(EngineSettings(model=str(path)))
     accounts = list(current_runtime().memory.accounts)
     with pytest.raises(SetupError, match="changed while it was being loaded"):
         loader.load(lambda share: change(path))

@@ -1,5 +1,6 @@
 """/v1/embeddings and /v1/rerank."""
 
+import asyncio
 import base64
 import secrets
 from typing import Any
@@ -9,47 +10,48 @@ from numpy.typing import NDArray
 
 from tokenloom.api import schemas
 from tokenloom.api.bodies import Json
-from tokenloom.api.errors import HttpError
 from tokenloom.api.service import Call
 from tokenloom.api.wire import Endpoint, WireProtocol
-from tokenloom.backends.encoders import Encoder
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
 
 _MOST_TEXTS = 2048
-_LONGEST_TEXT = 1 << 18
 
 
 async def _embeddings(call: Call) -> Json:
     body = await call.read_body()
-    encoder = _loaded(call.service.retrieval.embedder, "--embedding-model")
-    body.accept(("model", "user"))
     value = body.take("input")
     if isinstance(value, list) and isinstance(value[0], int | list):
         message = "input must be text, not token ids (in LangChain, set check_embedding_ctx_length=False)"
         raise RequestError(message, "input")
     texts = _texts([value] if isinstance(value, str) else value, "input")
-    dimensions = body.optional("dimensions", int)
     form = body.optional("encoding_format", str) or "float"
     if form not in ("float", "base64"):
         raise RequestError("encoding_format must be float or base64", "encoding_format")
-    cut_at = _cut_at(body, encoder)
-    call.report_ignored(call.check_unread(body))
-    vectors, tokens = await call.service.retrieval.run(encoder, texts, cut_at, "input")
+    name, vectors, tokens = await _run(call, body, texts, None, "input")
     return {
         "object": "list",
-        "model": encoder.name,
-        "data": await call.in_writer_thread(_embedding_items, vectors, dimensions, form),
+        "model": name,
+        "data": await call.in_writer_thread(_embedding_items, vectors, form),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 
 
-def _embedding_items(vectors: NDArray[np.float32], dimensions: int | None, form: str) -> list[Json]:
-    if dimensions is not None:
-        if not 1 <= dimensions <= vectors.shape[1]:
-            raise RequestError(f"dimensions must be from 1 to {vectors.shape[1]}", "dimensions")
-        vectors = vectors[:, :dimensions]
-        vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+async def _run(
+    call: Call, body: Body, texts: list[str], query: str | None, param: str
+) -> tuple[str, NDArray[np.float32], int]:
+    """The model's name, a row for each text, and the tokens that were read. With a query, it reranks."""
+    body.accept(["user"])
+    async with call.retriever(body, "embed" if query is None else "rerank") as model:
+        options = model.read_options(body)
+        call.report_ignored(call.check_unread(body))
+        passages = await call.in_thread(model.prepare, texts, query, options, param)
+        result = model.engine.submit(passages)
+    rows = await asyncio.wrap_future(result)  # a hang-up cancels both
+    return model.name, options.shortened(rows), sum(passage.num_tokens for passage in passages)
+
+
+def _embedding_items(vectors: NDArray[np.float32], form: str) -> list[Json]:
     items = []
     for index, row in enumerate(vectors):
         embedding = row.tolist() if form == "float" else base64.b64encode(row.astype("<f4").tobytes()).decode()
@@ -59,19 +61,15 @@ def _embedding_items(vectors: NDArray[np.float32], dimensions: int | None, form:
 
 async def _rerank(call: Call) -> Json:
     body = await call.read_body()
-    encoder = _loaded(call.service.retrieval.reranker, "--rerank-model")
-    body.accept(("model", "user"))
-    (query,) = _texts([body.required("query", str)], "query")
+    query = body.required("query", str)
     given = body.required("documents", list)
     documents = _texts([item.get("text") if isinstance(item, dict) else item for item in given], "documents")
     top_n = body.optional("top_n", int)
     if top_n is not None and top_n < 0:
         raise RequestError("top_n cannot be negative", "top_n")
     returns_documents = body.optional("return_documents", bool) is not False
-    cut_at = _cut_at(body, encoder)
-    call.report_ignored(call.check_unread(body))
-    pairs = [(query, text) for text in documents]
-    scores, tokens = await call.service.retrieval.run(encoder, pairs, cut_at, "documents")
+    name, rows, tokens = await _run(call, body, documents, query, "documents")
+    scores = rows[:, 0]
     results = []
     for index in np.argsort(-scores, kind="stable")[: top_n or None].tolist():
         result = {"index": index, "relevance_score": float(scores[index])}
@@ -80,37 +78,17 @@ async def _rerank(call: Call) -> Json:
         results.append(result)
     return {
         "id": f"rerank-{secrets.token_hex(12)}",
-        "model": encoder.name,
+        "model": name,
         "results": results,
         "usage": {"total_tokens": tokens},
     }
 
 
-def _cut_at(body: Body, encoder: Encoder) -> int | None:
-    """The tokens that each text may be cut to, special ones included. None if nothing may be cut."""
-    truncates = body.take("truncate")
-    count = body.optional("truncate_prompt_tokens", int)  # vLLM's; -1 is the model's own limit
-    if count is True or count == -1:
-        return encoder.max_tokens
-    if not count:
-        return encoder.max_tokens if truncates else None
-    if count < encoder.min_tokens:
-        message = f"truncate_prompt_tokens must be -1, or at least {encoder.min_tokens}"
-        raise RequestError(message, "truncate_prompt_tokens")
-    return min(count, encoder.max_tokens)
-
-
-def _loaded(encoder: Encoder | None, flag: str) -> Encoder:
-    if encoder is None:
-        raise HttpError(400, f"this server has no such model; start it with {flag}", "model", "model_not_found")
-    return encoder
-
-
 def _texts(value: Any, param: str) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
         raise RequestError(f"{param} is required: a string or a list of them", param)
-    if len(value) > _MOST_TEXTS or max(map(len, value)) > _LONGEST_TEXT:
-        raise RequestError(f"{param} may have {_MOST_TEXTS} texts of {_LONGEST_TEXT} characters each", param)
+    if len(value) > _MOST_TEXTS:
+        raise RequestError(f"{param} has {len(value)} texts, and the limit is {_MOST_TEXTS}", param)
     return value
 
 
@@ -118,6 +96,8 @@ _TRUNCATION = {"truncate": schemas.BOOLEAN, "truncate_prompt_tokens": schemas.IN
 _EMBEDDING_FIELDS: Json = {
     "input": schemas.either(schemas.STRING, schemas.list_of(schemas.STRING)),
     "dimensions": schemas.INTEGER,
+    "prompt_name": schemas.STRING,
+    "input_type": schemas.STRING,
     "encoding_format": {"enum": ["float", "base64"]},
 }
 _RERANK_FIELDS: Json = {
@@ -136,7 +116,7 @@ PROTOCOL = WireProtocol(
             handler=_embeddings,
         ),
         Endpoint(
-            paths=("/v1/rerank", "/rerank"),
+            paths=("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking"),
             summary="Orders documents by their relevance to a query",
             request_schema=schemas.request_body(_RERANK_FIELDS | _TRUNCATION, "query", "documents"),
             handler=_rerank,

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -18,10 +18,11 @@ from tokenloom.api.responses.store import ResponseStore
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cancellation import Abandoned
 from tokenloom.errors import RequestError, TokenloomError, forget_frames
+from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.options import Body
 from tokenloom.serving.model import Model
 from tokenloom.serving.registry import ModelRegistry
-from tokenloom.serving.retrieval import RetrievalModels
+from tokenloom.serving.retrieval import Retriever
 
 T = TypeVar("T")
 
@@ -30,6 +31,8 @@ _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would t
 # A large one may need many times its size in memory, so it has fewer, and waits only for others that are as large.
 _THREADS_BY_SIZE = {1 << 20: 64, 1 << 22: 32, 1 << 24: 8, math.inf: 4}
 _THREADS_FOR_WRITING = 8
+_ROUTES = {"generate": "chats and completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_FLAGS = {"generate": "a chat model", "embed": "--embedding-model", "rerank": "--rerank-model"}
 
 
 class Service:
@@ -41,7 +44,6 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in registry.loaded})
         self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds, id_tag)
-        self.retrieval = RetrievalModels(settings.embedding_model, settings.rerank_model)
         self.writers = ThreadPoolExecutor(_THREADS_FOR_WRITING, "tokenloom-writer")
         self._workers = {
             size: ThreadPoolExecutor(count, "tokenloom-worker") for size, count in _THREADS_BY_SIZE.items()
@@ -50,13 +52,23 @@ class Service:
     def workers_for(self, body_size: int) -> ThreadPoolExecutor:
         return next(workers for size, workers in self._workers.items() if body_size <= size)
 
-    def resolve(self, name: Any) -> str:
-        """With one model, and not under --strict, any name will do."""
-        names = self.registry.names
-        if name in names:
+    def resolve(self, name: Any, task: Task = "generate") -> str:
+        """With one model for the task, and not under --strict, any name will do.
+
+        A model that is loaded on first use and has no `task` in its settings is taken to generate, unless it is named.
+        """
+        registry = self.registry
+        is_listed = name in registry.names
+        if is_listed and registry.task_of(name) in (task, None):
             return str(name)
-        if name in (None, "") or (len(names) == 1 and not self.settings.strict):
+        names = [each for each in registry.names if (registry.task_of(each) or "generate") == task]
+        if names and (name in (None, "") or (len(names) == 1 and not self.settings.strict)):
             return names[0]
+        if is_listed:
+            raise _wrong_task(name, registry.task_of(name) or "generate", task)
+        if not names:
+            message = f"this server has no model for that; name one that it lists, or start it with {_FLAGS[task]}"
+            raise HttpError(400, message, "model", "model_not_found")
         message = f"the model {str(name)[:200]!r} is not served here; these are: {', '.join(names)}"
         raise HttpError(404, message, "model", "model_not_found")
 
@@ -82,8 +94,21 @@ class Call:
             return Body(parse_body(data, self.service.settings))
         return Body(await self.in_thread(parse_body, data, self.service.settings))
 
-    def model(self, body: Body) -> AbstractAsyncContextManager[Model]:
-        return self.service.registry.use(self.service.resolve(body.take("model")))
+    @asynccontextmanager
+    async def model(self, body: Body) -> AsyncIterator[Model]:
+        """The one that the body names, which stays loaded inside the block."""
+        async with self.service.registry.use(self.service.resolve(body.take("model"))) as model:
+            if isinstance(model, Retriever):
+                raise _wrong_task(model.name, model.task, "generate")
+            yield model
+
+    @asynccontextmanager
+    async def retriever(self, body: Body, task: Task) -> AsyncIterator[Retriever]:
+        """The same, for a model that embeds or reranks."""
+        async with self.service.registry.use(self.service.resolve(body.take("model"), task)) as model:
+            if isinstance(model, Model) or model.task != task:
+                raise _wrong_task(model.name, "generate" if isinstance(model, Model) else model.task, task)
+            yield model
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """For all that may take long. Once the call has ended, `cancellation.check` stops the function."""
@@ -103,6 +128,11 @@ class Call:
 
     def report_ignored(self, names: Iterable[str]) -> None:
         self.headers |= ignored_header(names)
+
+
+def _wrong_task(name: str, own: Task, wanted: Task) -> HttpError:
+    message = f"{name} is served for {_ROUTES[own]}; for {_ROUTES[wanted]}, start the server with {_FLAGS[wanted]}"
+    return HttpError(400, message, "model", "model_not_found")
 
 
 async def _run_in(pool: ThreadPoolExecutor, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -1,10 +1,11 @@
 """The server's own settings."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenloom.serving.settings import Also, Secret
+from tokenloom.serving.settings import Also, EngineSettings, Secret
 
 
 class ServerSettings(BaseModel):
@@ -25,13 +26,13 @@ class ServerSettings(BaseModel):
     allowed_hosts: list[str] = Field(default_factory=list)
     """With no key, on loopback: another name by which the server may be reached, as through a proxy. Repeatable."""
     embedding_model: str | None = None
-    """A sentence-transformers model for /v1/embeddings."""
+    """A model for /v1/embeddings, beside any other. Of the model settings it takes only threads, kernels and weight cache."""
     rerank_model: str | None = None
-    """A sentence-transformers cross-encoder for /v1/rerank."""
+    """The same for /v1/rerank: a cross-encoder."""
     strict: bool = False
     """Refuse unknown fields and unknown model names."""
     max_loaded_models: Annotated[int, Also("--models-max")] = Field(default=2, ge=1)
-    """Of the models in the config file, how many are in memory at once."""
+    """Of the models in the config file, how many that generate are in memory at once."""
     max_body_size: int = Field(default=32 << 20, ge=1)
     """Limit on a request's bytes."""
     max_json_depth: int = Field(default=128, ge=8, le=400)
@@ -60,3 +61,8 @@ class ServerSettings(BaseModel):
     """What metrics' names begin with; vllm feeds existing dashboards."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged."""
+
+    def preloaded(self, models: Sequence[EngineSettings]) -> list[str]:
+        """The names of those that load at the start: the first, and those that flags name for a task."""
+        flagged = {(self.embedding_model, "embed"), (self.rerank_model, "rerank")}
+        return [each.name for each in models if each is models[0] or (each.model, each.task) in flagged]

@@ -8,15 +8,12 @@ from starlette.responses import Response
 from tokenloom.api.bodies import Json, json_response
 from tokenloom.api.service import Call, Service
 from tokenloom.api.wire import Endpoint, WireProtocol
-from tokenloom.serving.registry import ModelState
 
 
 def _card(service: Service, name: str) -> Json:
     card = {"id": name, "object": "model", "created": service.started, "owned_by": "tokenloom"}
     created_at = datetime.fromtimestamp(service.started, UTC).isoformat()
     card |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}  # Anthropic's
-    if name in service.retrieval.names:
-        return card | {"state": ModelState.READY}
     card["state"] = service.registry.state(name)
     if (model := service.registry.peek(name)) is not None:
         card["max_model_len"] = card["max_input_tokens"] = model.context
@@ -25,7 +22,7 @@ def _card(service: Service, name: str) -> Json:
 
 async def _models(call: Call) -> Json:
     service = call.service
-    names = service.registry.names + service.retrieval.names
+    names = service.registry.names
     page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return {"object": "list", "data": [_card(service, name) for name in names], **page}
 
@@ -33,14 +30,15 @@ async def _models(call: Call) -> Json:
 async def _current_model(call: Call) -> Json:
     """TabbyAPI has one model loaded at a time. We give the first."""
     service = call.service
-    card = _card(service, (service.registry.names + service.retrieval.names)[0])
+    card = _card(service, service.registry.names[0])
     return card | {"parameters": {"max_seq_len": card.get("max_model_len")}}
 
 
 async def _one_model(call: Call) -> Json:
     service = call.service
     name = call.http.path_params["name"]
-    return _card(service, name if name in service.retrieval.names else service.resolve(name))
+    task = service.registry.task_of(service.registry.names[0]) or "generate"
+    return _card(service, name if name in service.registry.names else service.resolve(name, task))
 
 
 async def _health(call: Call) -> Response:

@@ -17,7 +17,7 @@ Formats = Mapping[Tensor, str]
 def choose_formats(graph: ops.Graph, quantization: str) -> Formats:
     """Floats become what `quantization` says, as do 8-bit weights if that is narrower. All else stays as it is."""
     uses = list(_uses(graph))
-    num_layers = 1 + max(_layer_of(tensors[0]) for tensors, _ in uses)
+    num_layers = 1 + max((_layer_of(tensors[0]) for tensors, _ in uses), default=0)
     formats: dict[Tensor, str] = {}
     for tensors, role in uses:
         wanted = _wanted(tensors[0], role, quantization.upper(), num_layers)
@@ -47,7 +47,8 @@ def describe(formats: Formats, quantization: str) -> str:
 
 def _uses(graph: ops.Graph) -> Iterator[tuple[list[Tensor], str]]:
     """Matrices that have to share a format, and their role: "table", "linear", "exact" or "batched"."""
-    yield [graph.head], "table"
+    if graph.head is not None:
+        yield [graph.head], "table"
     if graph.mtp is not None:
         yield from _uses(graph.mtp)
     for op in graph.operations:

@@ -84,10 +84,15 @@ class MemoryAccount:
         self.wake_engine: Callable[[], object] = lambda: None
         self._is_short = False
 
-    def finish_loading(self, traits: Traits) -> None:
+    def note_loaded(self, mapped_bytes: int) -> None:
+        """All that there is to say of a model without a cache."""
         with self.ledger.lock:
             self.is_loading = False
-            self.mapped_bytes = traits.mapped_bytes
+            self.mapped_bytes = mapped_bytes
+
+    def finish_loading(self, traits: Traits) -> None:
+        with self.ledger.lock:
+            self.note_loaded(traits.mapped_bytes)
             self.least_cache_bytes = traits.cache.bytes_for(min(traits.context, _ORDINARY_REQUEST))
             self.fixed_bytes += traits.reserved_bytes
             self.ledger.cache_budget -= traits.reserved_bytes

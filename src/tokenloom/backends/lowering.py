@@ -26,7 +26,7 @@ class Lowering:
         self._kv_formats = kv_formats
         self._buffers: dict[tuple[str, int], int] = {}  # by name and width
         self._widths: dict[str, int] = {}  # as last written
-        self._rope_tables: dict[tuple[tuple[float, ...], float], int] = {}
+        self._rope_tables: dict[tuple[tuple[float, ...], float, tuple[int, ...]], int] = {}
         self._kv_layers: dict[ops.KVCache, int] = {}
 
     def run(self, graph: ops.Graph) -> int:
@@ -35,6 +35,14 @@ class Lowering:
         for operation in drop_unwanted_rows(join_products(fold_norms(graph))).operations:
             self._add(operation)
         return self._read(graph.result)
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that each row of a step takes in the buffers."""
+        return 4 * sum(width for _, width in self._buffers)
+
+    def width_of(self, name: str) -> int:
+        return self._widths[name]
 
     def _read(self, name: str) -> int:
         return self._buffers[name, self._widths[name]]
@@ -56,6 +64,15 @@ class Lowering:
                 program.embed(write(op.out, op.table.shape[1]), matrix(op.table))
             case ops.GivenRows():
                 program.given_rows(write(op.out, op.width))
+            case ops.ImageRows():
+                program.image_rows(read(op.target))
+            case ops.LayerNorm():
+                out = write(op.out, widths[op.source])
+                program.layer_norm(out, read(op.source), _floats(op.weight), _floats(op.bias), op.epsilon)
+            case ops.Clamp():
+                program.clamp(
+                    write(op.out, widths[op.source]), read(op.source), _floats(op.low)[0], _floats(op.high)[0]
+                )
             case ops.RMSNorm():
                 self._add_norm(op)
             case ops.Linear():
@@ -68,16 +85,17 @@ class Lowering:
             case ops.AddBias():
                 program.add_bias(read(op.target), _floats(op.bias))
             case ops.RoPE():
-                if (key := (op.frequencies, op.magnitude)) not in self._rope_tables:
+                if (key := (op.frequencies, op.magnitude, op.axes)) not in self._rope_tables:
                     self._rope_tables[key] = program.rope_table(*key)
                 program.rope(read(op.target), self._rope_tables[key], op.head_size)
             case ops.ScaleByPosition():
                 program.scale_by_position(read(op.target), op.beta, op.period)
             case ops.StoreKV():
-                program.store_kv(self._add_kv_layer(op.cache), read(op.keys), read(op.values))
+                program.store_kv(self._kv_layer(op.cache), read(op.keys), read(op.values))
             case ops.Attention():
                 out = write(op.out, widths[op.queries] // op.cache.head_size * op.cache.value_size)
-                program.attend(out, read(op.queries), self._kv_layers[op.cache], op.scale, _floats(op.sinks))
+                sinks, biases = _floats(op.sinks), _floats(op.distance_biases)
+                program.attend(out, read(op.queries), self._kv_layers[op.cache], op.scale, sinks, biases)
             case ops.CausalConv():
                 out = write(op.out, widths[op.source])
                 program.convolve(out, read(op.source), _floats(op.weight), _floats(op.bias), op.silu)
@@ -116,10 +134,11 @@ class Lowering:
             return None
         return _kernels.FoldedNorm(_norm_weight(norm, self._widths[norm.source]), norm.epsilon)
 
-    def _add_kv_layer(self, cache: ops.KVCache) -> int:
-        sizes = (cache.kv_heads, cache.head_size, cache.value_size)
-        layer = _kernels.KVLayer(*sizes, cache.latent_size > 0, cache.window, *self._kv_formats, cache.first_position)
-        self._kv_layers[cache] = self._cache.add_kv_layer(layer)
+    def _kv_layer(self, cache: ops.KVCache) -> int:
+        if cache not in self._kv_layers:
+            sizes = (cache.kv_heads, cache.head_size, cache.value_size, cache.latent_size > 0, cache.window)
+            layer = _kernels.KVLayer(*sizes, *self._kv_formats, cache.first_position, cache.is_bidirectional)
+            self._kv_layers[cache] = self._cache.add_kv_layer(layer)
         return self._kv_layers[cache]
 
     def _add_scan(self, op: ops.DeltaRule | ops.SelectiveScan) -> None:

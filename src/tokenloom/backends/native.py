@@ -80,6 +80,8 @@ class NativeBackend:
         progress: Callable[[float], None] = lambda share: None,
         packed_file: PackedFile | None = None,
     ) -> None:
+        head = graph.head
+        assert head is not None, "an encoder has a class of its own"
         instruction_set = choose_instruction_set(instruction_set)
         self._cores = cores = cores or Cores()
         cpu = _kernels.Cpu(process_pool(), instruction_set)
@@ -96,7 +98,7 @@ class NativeBackend:
 
         self._model = lower(graph)
         self._mtp = lower(graph.mtp) if graph.mtp else None
-        self._head = LMHead(cpu, cores, weights.matrix(graph.head), graph.logit_cap)
+        self._head = LMHead(cpu, cores, weights.matrix(head), graph.logit_cap)
 
         page_bytes = {kind: self._cache.page_bytes(_kernels.PageKind(kind)) for kind in PageKind}
         window = max((op.cache.window for op in graph.operations if isinstance(op, StoreKV)), default=0)
@@ -107,7 +109,7 @@ class NativeBackend:
             description=f"native backend, {weights.description}{_describe(keys, values)}, {instruction_set} kernels,"
             f" {cores.threads} {'pinned ' if cores.placement else ''}threads",
             numerics=f"native {quantization} {keys.name} {values.name} {_rotations(graph)}",
-            vocab_size=graph.head.shape[0],
+            vocab_size=head.shape[0],
             context=context,
             cache=layout,
             invariant=True,

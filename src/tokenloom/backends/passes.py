@@ -84,6 +84,15 @@ def drop_needless_windows(graph: ops.Graph, context: int) -> ops.Graph:
     return replace(graph, operations=operations)
 
 
+def share_caches(graph: ops.Graph) -> ops.Graph:
+    """An encoder reads its input in one step, so each layer's keys and values can take the place of the last one's."""
+    operations = [
+        replace(op, cache=replace(op.cache, layer=0)) if isinstance(op, ops.StoreKV | ops.Attention) else op
+        for op in graph.operations
+    ]
+    return replace(graph, operations=operations)
+
+
 def _inputs_of(op: ops.Linear | ops.MoE) -> int:
     matrices = op.targets.values() if isinstance(op, ops.Linear) else op.experts.up.matrices
     return next(iter(matrices)).shape[1]
@@ -114,13 +123,13 @@ def _buffers_of(op: ops.Operation) -> tuple[set[str], set[str]]:
     match op:
         case ops.Embedding() | ops.GivenRows():
             return set(), {op.out}
-        case ops.RMSNorm() | ops.HeadLinear() | ops.CausalConv() | ops.Gather():
+        case ops.RMSNorm() | ops.LayerNorm() | ops.Clamp() | ops.HeadLinear() | ops.CausalConv() | ops.Gather():
             return {op.source}, {op.out}
         case ops.Linear():
             return {op.source, *op.targets} if op.accumulate else {op.source}, set(op.targets)
         case ops.MoE():
             return {op.source, op.scores, op.target} if op.accumulate else {op.source, op.scores}, {op.target}
-        case ops.AddBias() | ops.RoPE() | ops.Scale() | ops.ScaleByPosition():
+        case ops.AddBias() | ops.RoPE() | ops.Scale() | ops.ScaleByPosition() | ops.ImageRows():
             return {op.target}, {op.target}
         case ops.Add() | ops.LoRA():
             return {op.target, op.source}, {op.target}

@@ -13,6 +13,8 @@ from tokenloom.errors import EngineError, SetupError
 
 LOGIT_ROWS_AT_ONCE = 48  # so that they are still in the processor's cache when they are read
 
+RopePosition = tuple[int, int, int]  # in time, down and across
+
 
 class StateSpan(NamedTuple):
     """What a span does to its sequence's recurrent state.
@@ -38,6 +40,10 @@ class Span(NamedTuple):
     lora_id: int = 0  # 0 for none
     window_pages: Sequence[int] = ()  # likewise, with -1 for those behind the window
     state: StateSpan | None = None
+    # The rest are for a sequence with images, which only a backend with a vision tower gets.
+    rope_positions: Sequence[RopePosition] = ()  # for each token, unless they are all its position
+    blocks: Sequence[tuple[int, int]] = ()  # ranges of positions whose rows may see each other; none ends after it
+    images: Sequence[tuple[int, NDArray[np.float32]]] = ()  # a position, and the embeddings from there on
 
 
 class DeviceSampling(NamedTuple):

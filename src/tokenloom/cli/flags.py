@@ -15,13 +15,14 @@ from pydantic.fields import FieldInfo
 
 from tokenloom.errors import SetupError
 from tokenloom.files import read_text
-from tokenloom.serving.settings import Also, EngineSettings, Secret
+from tokenloom.serving.settings import MACHINE_SETTINGS, Also, EngineSettings, Secret
 
 log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _Values = dict[str, tuple[Any, str]]  # each setting's value, and where it came from
-_NOT_INHERITED = ("model", "revision", "hf_file", "served_model_name", "lora", "draft_model")
+_NOT_INHERITED = ("model", "revision", "hf_file", "served_model_name", "task", "mmproj", "lora", "draft_model")
+_RETRIEVAL_FLAGS = {"embedding_model": "embed", "rerank_model": "rerank"}
 
 # Flags of llama-server and vLLM for things that are always on here, or have no counterpart.
 _IDLE_SWITCHES = [
@@ -59,9 +60,16 @@ _IDLE_WITH_VALUE = [
     "-ngld",
     "--gpu-layers-draft",
 ]
+# Their switches that each set one of our settings.
+_SETTING_SWITCHES = {
+    ("--embeddings", "--embedding"): ("task", "embed"),
+    ("--reranking", "--rerank"): ("task", "rerank"),
+    ("--no-mmproj", "--language-model-only"): ("vision", False),
+}
 # Theirs for things that work otherwise here.
 _OUR_FLAGS = {
     "--speculative-config": "--draft-model and --max-draft-tokens",
+    "--limit-mm-per-prompt": "--max-images",
     "--slot-save-path": "--prefix-cache-dir",
     "--no-enable-prefix-caching": "--prefix-cache-tokens 0",
 }
@@ -128,10 +136,23 @@ class SettingSources:
             self._values["defaults"] = (defaults | flagged, source)
 
     def models(self) -> list[EngineSettings]:
-        """The model that is named directly, then those of the config file, which inherit what they do not set."""
+        """The model that is named directly, then those of the config file, which inherit what they do not set.
+
+        Last come those of --embedding-model and --rerank-model.
+        """
         shared = {name: entry for name, entry in self._values.items() if name not in _NOT_INHERITED}
-        named = [self._values] if "model" in self._values or not self._listed else []
-        return [self.build(EngineSettings, given) for given in (*named, *(shared | own for own in self._listed))]
+        flagged = {
+            task: self._values[name] for name, task in _RETRIEVAL_FLAGS.items() if self._values.get(name, [""])[0]
+        }
+        named = [self._values] if "model" in self._values or not (self._listed or flagged) else []
+        models = [self.build(EngineSettings, given) for given in (*named, *(shared | own for own in self._listed))]
+        machine = {name: entry for name, entry in self._values.items() if name in MACHINE_SETTINGS}
+        for task, (name, source) in flagged.items():
+            own = {"model": (name, source), "task": (task, source)}
+            if any(name == other.name for other in models):
+                own["served_model_name"] = (f"{name}:{task}", source)
+            models.append(self.build(EngineSettings, (machine if models else shared) | own))
+        return models
 
     def build(self, kind: type[Settings], given: _Values | None = None) -> Settings:
         given = self._values if given is None else given
@@ -163,6 +184,8 @@ class SettingSources:
                 parser.add_argument(*flags, dest=name, default=unset, help=text, action=action, metavar="X")
         for name, spellings in _DEFAULT_FLAGS.items():
             parser.add_argument(*spellings, dest=name, default=unset, help=unset)
+        for spellings, (name, value) in _SETTING_SWITCHES.items():
+            parser.add_argument(*spellings, dest=name, default=unset, help=unset, action="store_const", const=value)
         parser.add_argument(*_IDLE_SWITCHES, action=_Idle, nargs=0, dest="idle", help=unset)
         parser.add_argument(*_IDLE_WITH_VALUE, action=_Idle, nargs="?", dest="idle", help=unset)
         return parser

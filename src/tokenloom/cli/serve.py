@@ -55,8 +55,9 @@ def run(arguments: Sequence[str]) -> int:
             return 0
         # As a container's first process, we would ignore a signal that has no handler.
         with _handling([signal.SIGTERM], lambda number: _exit(0)):
-            with progress_bar(f"Loading {registry.names[0]}") as progress:
-                registry.preload(progress)
+            for name in settings.preloaded(models):
+                with progress_bar(f"Loading {name}") as progress:
+                    registry.preload(progress, name)
             config = uvicorn.Config(
                 create_app(registry, settings, keys),
                 http=impatient_protocol(settings.max_stall_seconds, max_silent=max_files // 2),

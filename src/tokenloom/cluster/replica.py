@@ -28,7 +28,8 @@ class Replica:
             ledger.num_processes = settings.replicas or 1
         set_up_logging(settings.log_level, settings.log_json)
         self._registry = ModelRegistry(models, settings.max_loaded_models)
-        self._registry.preload(lambda share: None)
+        for name in settings.preloaded(models):
+            self._registry.preload(lambda share: None, name)
         self._app = create_routes(self._registry, settings, bool(settings.api_key), id_tag(index))
 
     async def check_health(self) -> None:

@@ -21,6 +21,9 @@ _LONGEST_HEADER = 100_000_000  # the format's own limit
 SMALL_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", INDEX),
     *("tokenizer*.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_Dense/model.safetensors"),
 )
 Weights = Mapping[WeightFile, Mapping[str, Tensor]]  # each file's tensors
 

@@ -21,10 +21,38 @@ class Embedding:
 
 @dataclass(frozen=True)
 class GivenRows:
-    """Rows that come with the step, as an MTP head gets the model's hidden states."""
+    """Rows that come with the step, as an MTP head gets the model's hidden states and a vision tower its pixels."""
 
     out: str
     width: int
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The rows that stand for an image become what the vision tower has made of it. The others stay."""
+
+    target: str
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Gives each row a mean of 0 and a variance of 1, and then applies the weight and the bias."""
+
+    out: str
+    source: str
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """Each bound is a tensor of one value."""
+
+    out: str
+    source: str
+    low: Tensor
+    high: Tensor
 
 
 @dataclass(frozen=True)
@@ -73,12 +101,16 @@ class AddBias:
 
 @dataclass(frozen=True)
 class RoPE:
-    """In each head, dimensions i and i + len(frequencies) turn by the position times frequency i."""
+    """In each head, dimensions i and i + len(frequencies) turn by the position times frequency i.
+
+    An image's row has three positions: in time, down and across. `axes` has the one for each frequency, as in M-RoPE.
+    """
 
     target: str
     frequencies: tuple[float, ...]
     magnitude: float
     head_size: int
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +132,9 @@ class KVCache:
     window: int = 0  # positions that a row sees, its own included; 0 for all
     latent_size: int = 0  # as in MLA, a value is so many of its key's first dimensions, and is not stored apart
     first_position: int = 0  # no row sees those before it
+    is_bidirectional: bool = (
+        False  # a row also sees the later rows of its block, which is an image or an encoder's input
+    )
 
     @property
     def value_size(self) -> int:
@@ -119,7 +154,7 @@ class StoreKV:
 class Attention:
     """Attends to all that the row may see in the cache, which has the row's own key and value by now.
 
-    It is causal. Query heads share KV heads in equal groups, and `scale` multiplies the scores before the softmax.
+    Query heads share KV heads in equal groups, and `scale` multiplies the scores before the softmax.
     """
 
     out: str
@@ -127,6 +162,9 @@ class Attention:
     cache: KVCache
     scale: float
     sinks: Tensor | None = None  # for each head, a score that joins only the softmax's denominator
+    distance_biases: Tensor | None = (
+        None  # [head, distance]: what a score gains, from the farthest key back to the farthest ahead
+    )
 
 
 @dataclass(frozen=True)
@@ -189,6 +227,8 @@ class ActivationKind(enum.Enum):
     SIGMOID = enum.auto()
     RELU_SQUARED = enum.auto()
     CLAMPED_SWIGLU = enum.auto()  # g sigmoid(alpha g) (clamp(up, -limit, limit) + 1), with g = min(gate, limit)
+    GELU_ERF = enum.auto()
+    TANH = enum.auto()
 
 
 class Activation(NamedTuple):
@@ -200,6 +240,8 @@ class Activation(NamedTuple):
 IDENTITY = Activation(ActivationKind.IDENTITY)
 SILU = Activation(ActivationKind.SILU)
 GELU = Activation(ActivationKind.GELU)
+GELU_ERF = Activation(ActivationKind.GELU_ERF)
+TANH = Activation(ActivationKind.TANH)
 SIGMOID = Activation(ActivationKind.SIGMOID)
 RELU_SQUARED = Activation(ActivationKind.RELU_SQUARED)
 
@@ -332,7 +374,10 @@ CacheWriter = StoreKV | CausalConv | DeltaRule | SelectiveScan
 Operation = (
     Embedding
     | GivenRows
+    | ImageRows
     | RMSNorm
+    | LayerNorm
+    | Clamp
     | Linear
     | HeadLinear
     | AddBias
@@ -358,7 +403,7 @@ class Graph:
 
     operations: list[Operation]
     result: str  # the buffer that `head` turns into logits
-    head: Tensor
+    head: Tensor | None  # an encoder has none
     context: int  # the most positions that it is meant for
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 for none
     mtp: "Graph | None" = None  # its head for multi-token prediction, which shares its cache

@@ -12,7 +12,7 @@ from tokenloom.backends.machine import may_have_gpu
 from tokenloom.backends.native import NativeBackend, check_limits
 from tokenloom.backends.protocol import Backend, Capacity
 from tokenloom.backends.runtime import Cores, current_runtime
-from tokenloom.backends.weight_cache import LEAST_CACHED_BYTES, PackedFile, remembered_digest, size_limit
+from tokenloom.backends.weight_cache import LEAST_CACHED_BYTES, size_limit
 from tokenloom.cache_folder import CacheFolder
 from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.architectures import build_graph, with_mtp
@@ -20,7 +20,7 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph, RoPE
 from tokenloom.models.lora import LoraAdapter, with_lora
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
-from tokenloom.serving.fingerprint import software
+from tokenloom.serving.cache_folders import packed_file
 from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -116,18 +116,15 @@ def _with_drafting_head(
 def _plan_native(
     graph: Graph, sources: list[Checkpoint], settings: EngineSettings, folder: CacheFolder | None, reason: str
 ) -> BackendPlan:
-    quantization = settings.quantization or ("none" if sources[0].is_gguf else "q8_0")
+    quantization = settings.native_quantization(sources[0].is_gguf)
     size = packed_bytes(choose_formats(graph, quantization))
     if size < LEAST_CACHED_BYTES:
         folder = None
 
     def open_native(capacity: Capacity, progress: Progress) -> Backend:
         cores = Cores(settings.threads, settings.pin_threads)
-        packed_file = None
-        if folder is not None:
-            source = [[each.config, [remembered_digest(file, folder) for file in each.files]] for each in sources]
-            packed_file = PackedFile(folder, source, software())
-        return NativeBackend(graph, capacity, quantization, cores, settings.kernels, progress, packed_file)
+        file = packed_file(folder, sources, size)
+        return NativeBackend(graph, capacity, quantization, cores, settings.kernels, progress, file)
 
     sharers = current_runtime().memory.num_processes
     is_shared = sharers > 1 and folder is not None and size <= size_limit(folder)

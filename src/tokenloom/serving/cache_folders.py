@@ -1,12 +1,16 @@
 """Where the caches on disk are. Each has a subfolder of its own, so nothing else is ever removed to make room."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
 
+from tokenloom.backends.weight_cache import LEAST_CACHED_BYTES, PackedFile, remembered_digest
 from tokenloom.cache_folder import CacheFolder
 from tokenloom.errors import SetupError
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.serving.fingerprint import software
 from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,14 @@ def weight_folder(settings: EngineSettings) -> CacheFolder | None:
             raise
         log.info("The packed weights are not kept: %s", error)
         return None
+
+
+def packed_file(folder: CacheFolder | None, sources: Sequence[Checkpoint], size: int) -> PackedFile | None:
+    """Where to keep packed weights of this size, if that is worth it. It may have to read all of the sources."""
+    if folder is None or size < LEAST_CACHED_BYTES:
+        return None
+    source = [[each.config, [remembered_digest(file, folder) for file in each.files]] for each in sources]
+    return PackedFile(folder, source, software())
 
 
 def _folder(parent: str, name: str, gigabytes: float) -> CacheFolder:

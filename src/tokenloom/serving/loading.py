@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
 from tokenloom.chat.template import Template
 from tokenloom.decoding.processor_loading import load_processors
+from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.engine.drafting.draft_model import DraftModel
-from tokenloom.errors import RequestError, SetupError
+from tokenloom.errors import RequestError, SetupError, TooLargeError, UnsupportedError
 from tokenloom.files import read_text
 from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.locate import Wanted, hub_templates, locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
+from tokenloom.models.retrieval import task_of
+from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.options import Body, Options, read_options
 from tokenloom.serving.backend_selection import Progress, check_before_download, plan_backend
 from tokenloom.serving.cache_folders import prefix_folder, weight_folder
@@ -34,6 +38,7 @@ from tokenloom.serving.engine_assembly import StoredPages, start_engine
 from tokenloom.serving.fingerprint import page_identity, system_fingerprint
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.model import Model
+from tokenloom.serving.retrieval_loading import RetrievalLoader
 from tokenloom.serving.settings import EngineSettings
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.tokenizer import Tokenizer
@@ -44,24 +49,50 @@ log = logging.getLogger(__name__)
 _FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
-class ModelLoader:
-    """Making one downloads the model if need be, and reads and checks all but its weights. `load` reads those.
+def open_loader(settings: EngineSettings) -> "ModelLoader | RetrievalLoader":
+    """Downloads the model if need be, and reads and checks all but its weights. The loader's `load` reads those.
 
     Both raise a SetupError for what is wrong with the model or the settings.
     """
-
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
-        choose_instruction_set(settings.kernels)
-        self._processors = load_processors(settings.logits_processor)
-        operators = _options_in(settings.defaults, "--defaults")
+    choose_instruction_set(settings.kernels)
+    processors = load_processors(settings.logits_processor)
+    operators = _options_in(settings.defaults, "--defaults")
+    try:
         checkpoint = _open_model(settings)
+    except SetupError as error:
+        # That library reads some layouts that we do not, such as a folder with no tokenizer.json.
+        if (
+            settings.task in ("auto", "generate")
+            or isinstance(error, TooLargeError)
+            or not find_spec("sentence_transformers")
+        ):
+            raise
+        return RetrievalLoader(settings, UnsupportedError(str(error)), settings.task)
+    if (task := _task(checkpoint, settings)) != "generate":
+        return RetrievalLoader(settings, checkpoint, task)
+    return ModelLoader(settings, checkpoint, processors, operators)
+
+
+class ModelLoader:
+    """For a model that generates. `operators` are the defaults of requests that the operator has set."""
+
+    task: Task = "generate"
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        checkpoint: Checkpoint,
+        processors: Mapping[str, ProcessorKind],
+        operators: Mapping[str, Any],
+    ) -> None:
+        self._settings = settings
+        self._processors = processors
         self._checkpoint = checkpoint
         generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
         if suppressed := checkpoint.generation.get("suppress_tokens"):
             generation["banned_tokens"] = suppressed
         self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json")
-        self._defaults |= _options_in(checkpoint.options, f"{checkpoint.name}'s Modelfile") | operators
+        self._defaults |= _options_in(checkpoint.options, f"{checkpoint.name}'s Modelfile") | dict(operators)
         templates = _chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
         self._prefix_folder = prefix_folder(settings)
@@ -160,9 +191,16 @@ class ModelLoader:
         return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, reply)
 
 
+def _task(checkpoint: Checkpoint, settings: EngineSettings) -> Task:
+    return task_of(checkpoint) if settings.task == "auto" else settings.task
+
+
 def _open_model(settings: EngineSettings) -> Checkpoint:
     def check(checkpoint: Checkpoint) -> None:
-        check_before_download(replace(checkpoint, wanted_context=settings.max_model_len), settings)
+        if (task := _task(checkpoint, settings)) == "generate":
+            check_before_download(replace(checkpoint, wanted_context=settings.max_model_len), settings)
+        else:
+            RetrievalLoader(settings, checkpoint, task)
 
     wanted = Wanted(settings.revision, settings.hf_file, needs_template=settings.chat_template is None, check=check)
     return replace(open_checkpoint(settings.model, wanted), wanted_context=settings.max_model_len)

@@ -12,15 +12,19 @@ from typing import Literal
 
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.errors import SetupError, TokenloomError, forget_frames
+from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.serving.backend_selection import Progress
-from tokenloom.serving.loading import ModelLoader
+from tokenloom.serving.loading import open_loader
 from tokenloom.serving.model import Model
+from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02  # engines change on their own threads, and are watched only while a model waits for a place
 _CLOSING_SECONDS = 10.0  # a stalled engine's memory is freed only if its thread ever returns
+
+Loaded = Model | Retriever
 
 
 class ModelState(enum.StrEnum):
@@ -36,9 +40,10 @@ class ModelState(enum.StrEnum):
 @dataclass(eq=False)
 class _Entry:
     settings: EngineSettings
+    task: Task | None  # None while only its files could say
     state: ModelState = ModelState.LISTED
-    model: Model | None = None  # while it is ready or draining
-    loading: asyncio.Task[Model | str] | None = None  # while it is loading; it gives the model or an error's text
+    model: Loaded | None = None  # while it is ready or draining
+    loading: asyncio.Task[Loaded | str] | None = None  # while it is loading; it gives the model or an error's text
     has_failed: bool = False  # and has not loaded since
     users: int = 0  # requests that wait for it, or are being prepared for it
     last_used: float = 0.0
@@ -60,13 +65,13 @@ class ModelRegistry:
 
     def __init__(self, listed: Sequence[EngineSettings], max_loaded: int) -> None:
         self._max_loaded = max_loaded
-        self._entries = [_Entry(settings) for settings in listed]
+        self._entries = [_Entry(each, None if each.task == "auto" else each.task) for each in listed]
         self._by_name: dict[str, _Entry] = {}
         for entry in self._entries:
             for name in (entry.settings.name, *entry.settings.loras):
                 if self._by_name.setdefault(name, entry) is not entry:
                     raise SetupError(f"two models or adapters are named {name}")
-        self._closing: list[Model] = []  # unloaded, though a thread of theirs may be stuck and hold their memory
+        self._closing: list[Loaded] = []  # unloaded, though a thread of theirs may be stuck and hold their memory
         self._one_load_at_a_time = asyncio.Lock()
         self._states_checked = asyncio.Event()  # set for an instant, to wake the requests for a draining model
 
@@ -76,14 +81,14 @@ class ModelRegistry:
         return list(self._by_name)
 
     @property
-    def loaded(self) -> list[Model]:
+    def loaded(self) -> list[Loaded]:
         return [model for entry in self._entries if (model := entry.model) is not None]
 
     def state(self, name: str) -> ModelState:
         self._notice_failures()
         return self._by_name[name].state
 
-    def peek(self, name: str) -> Model | None:
+    def peek(self, name: str) -> Loaded | None:
         """The model, if it is in memory."""
         return self._by_name[name].model
 
@@ -95,10 +100,16 @@ class ModelRegistry:
             return "stalled"
         return "failed" if all(entry.has_failed for entry in self._entries) else "ok"
 
-    def preload(self, progress: Progress) -> None:
-        """Loads the default model, before the event loop starts."""
-        entry = self._entries[0]
-        entry.model = ModelLoader(entry.settings).load(progress)
+    def task_of(self, name: str) -> Task | None:
+        """What the model is for, if its settings say so or it has been loaded at the start."""
+        return self._by_name[name].task
+
+    def preload(self, progress: Progress, name: str | None = None) -> None:
+        """Loads a model before the event loop starts: by default, the first."""
+        entry = self._by_name[name or self.names[0]]
+        loader = open_loader(entry.settings)
+        entry.task = loader.task
+        entry.model = loader.load(progress)
         entry.state = ModelState.READY
 
     def close(self) -> None:
@@ -113,7 +124,7 @@ class ModelRegistry:
             time.sleep(_POLL_SECONDS)
 
     @asynccontextmanager
-    async def use(self, name: str) -> AsyncIterator[Model]:
+    async def use(self, name: str) -> AsyncIterator[Loaded]:
         """The model, loaded if need be. It stays loaded inside the block, and then while its engine has requests."""
         entry = self._by_name[name]
         # While a stalled reader keeps a draining model loaded anyway, turning others away from it would gain nothing.
@@ -128,7 +139,7 @@ class ModelRegistry:
                 if isinstance(outcome, str):
                     raise SetupError(outcome)
                 model = outcome
-            yield model.variant(name)
+            yield model.variant(name) if isinstance(model, Model) else model
         finally:
             entry.users -= 1
             entry.last_used = time.monotonic()
@@ -142,17 +153,17 @@ class ModelRegistry:
                 if all(other.has_failed for other in self._entries):
                     self._start_loading(entry)  # a load balancer would send no request to do it
 
-    def _start_loading(self, entry: _Entry) -> asyncio.Task[Model | str]:
+    def _start_loading(self, entry: _Entry) -> asyncio.Task[Loaded | str]:
         entry.state = ModelState.LOADING
         entry.loading = asyncio.create_task(self._load(entry), context=contextvars.Context())
         return entry.loading
 
-    async def _load(self, entry: _Entry) -> Model | str:
+    async def _load(self, entry: _Entry) -> Loaded | str:
         """It runs apart from any request, so no hang-up leaves a model half loaded."""
         try:
-            loader = await asyncio.to_thread(ModelLoader, entry.settings)  # first, so that a broken one evicts nothing
+            loader = await asyncio.to_thread(open_loader, entry.settings)  # first, so that a broken one evicts nothing
             async with self._one_load_at_a_time:
-                if not await self._make_room(entry, loader.weight_bytes):
+                if not await self._make_room(entry, loader.weight_bytes, loader.task == "generate"):
                     entry.state = ModelState.LISTED
                     return "nobody waits for the model any more"
                 model = await asyncio.to_thread(loader.load)
@@ -171,16 +182,21 @@ class ModelRegistry:
         entry.has_failed = False
         return model
 
-    async def _make_room(self, newcomer: _Entry, weight_bytes: int) -> bool:
-        """Unloads models until one more fits, by count and by memory. False if its requests have all hung up."""
+    async def _make_room(self, newcomer: _Entry, weight_bytes: int, is_counted: bool) -> bool:
+        """Unloads models until one more fits, by count and by memory. False if its requests have all hung up.
+
+        Only models that generate are counted, so that an embedding model and a reranker never take a chat model's place.
+        """
         memory = current_runtime().memory
         try:
             while resident := [entry for entry in self._entries if entry.model is not None]:
-                if len(resident) < self._max_loaded and memory.fits(weight_bytes):
+                counted = [entry for entry in resident if isinstance(entry.model, Model)]
+                are_too_many = is_counted and len(counted) >= self._max_loaded
+                if not are_too_many and memory.fits(weight_bytes):
                     break
                 if not newcomer.users:
                     return False
-                victim = min(resident, key=_unloading_order)
+                victim = min(counted if are_too_many else resident, key=_unloading_order)
                 if victim.can_unload:
                     await self._unload(victim)
                 else:

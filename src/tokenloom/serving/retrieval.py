@@ -1,32 +1,124 @@
-"""The embedding and reranking models of a server."""
+"""A loaded model that embeds or reranks."""
 
-import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.backends.encoders import Encoder
+from tokenloom.backends.native_retrieval import normalized
+from tokenloom.backends.retrieval import Passage, RetrievalBackend
+from tokenloom.engine.retrieval_loop import RetrievalEngine
+from tokenloom.errors import EngineError, RequestError
+from tokenloom.models.retrieval.pipeline import Task
+from tokenloom.options import Body
+from tokenloom.serving.settings import EngineSettings
 
-_TEXTS_AT_ONCE = 16
+_LONGEST_TEXT = 1 << 18  # characters, or 16 for each token of the context if that is more
+# For each `input_type` of Cohere, Voyage and NVIDIA: the names that such a prompt goes by.
+_PROMPT_NAMES = {
+    **dict.fromkeys(("query", "search_query"), ("query", "search_query")),
+    **dict.fromkeys(("document", "search_document", "passage"), ("document", "passage", "corpus", "search_document")),
+}
 
 
-class RetrievalModels:
-    """They run on one thread of their own, a few texts at a time, so that requests take turns and can be cancelled."""
+@dataclass(frozen=True)
+class RetrievalOptions:
+    """What a request says about its texts."""
 
-    def __init__(self, embedding_model: str | None, rerank_model: str | None) -> None:
-        self.embedder = Encoder(embedding_model, reranks=False) if embedding_model else None
-        self.reranker = Encoder(rerank_model, reranks=True) if rerank_model else None
-        self.names = [encoder.name for encoder in (self.embedder, self.reranker) if encoder]
-        self._thread = ThreadPoolExecutor(1, "tokenloom-encoder")
+    prompt: str
+    cut_at: int | None  # tokens, special ones included; None if nothing may be cut
+    dimensions: int | None
 
-    async def run(
-        self, encoder: Encoder, texts: Sequence[Any], cut_at: int | None, param: str
-    ) -> tuple[NDArray[np.float32], int]:
-        """The encoder's results, and the tokens that it read. Every text is checked before any is computed."""
-        run = asyncio.get_running_loop().run_in_executor
-        parts = [texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE)]
-        tokens = sum([await run(self._thread, encoder.count, part, cut_at, param) for part in parts])
-        return np.concatenate([await run(self._thread, encoder.run, part, cut_at) for part in parts]), tokens
+    def shortened(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+        return vectors if self.dimensions is None else normalized(vectors[:, : self.dimensions])
+
+
+class Retriever:
+    """All that a route or `LLM` needs of such a model. Any thread may use it, and its owner has to `close` it."""
+
+    def __init__(
+        self, settings: EngineSettings, task: Task, context: int, backend: RetrievalBackend, engine: RetrievalEngine
+    ) -> None:
+        self.name = settings.name
+        self.settings = settings
+        self.task = task
+        self.context = context
+        self.dimensions = backend.traits.dimensions
+        self.engine = engine
+        self._traits = backend.traits
+        self._backend: RetrievalBackend | None = backend
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.engine.is_stalled
+
+    def read_options(self, body: Body) -> RetrievalOptions:
+        dimensions = body.optional("dimensions", int) if self.task == "embed" else None
+        if dimensions is not None and not 1 <= dimensions <= self.dimensions:
+            raise RequestError(f"dimensions must be from 1 to {self.dimensions}", "dimensions")
+        return RetrievalOptions(self._prompt(body), self._cut_at(body), dimensions)
+
+    def prepare(self, texts: Sequence[str], query: str | None, options: RetrievalOptions, param: str) -> list[Passage]:
+        """Checks every text, before any is computed. It may take seconds, so never call it on an event loop."""
+        backend = self._backend
+        if backend is None:
+            raise EngineError("the model is shutting down")
+        self.engine.check_capacity()
+        self._check_characters(query or "", "query")
+        for index, text in enumerate(texts):
+            self._check_characters(text, f"{param}[{index}]")
+        passages = []
+        for index, passage in enumerate(backend.prepare(texts, query, options.prompt, options.cut_at)):
+            if not 0 < passage.num_tokens <= self.context:
+                raise self._bad_length(passage.num_tokens, f"{param}[{index}]", query is not None)
+            passages.append(passage)
+        return passages
+
+    def close(self, seconds: float | None = None) -> None:
+        """Ends its open requests with an error, and waits up to `seconds` for its weights to be freed."""
+        self._backend = None
+        self.engine.stop(seconds)
+
+    def _check_characters(self, text: str, param: str) -> None:
+        if len(text) > (most := max(_LONGEST_TEXT, 16 * self.context)):
+            raise RequestError(f"{param} has {len(text)} characters, and the limit is {most}", param)
+
+    def _bad_length(self, num_tokens: int, param: str, is_pair: bool) -> RequestError:
+        if num_tokens == 0:
+            return RequestError(f"{param} is empty, and this model has no token to stand for that", param)
+        message = (
+            f"{param} has {num_tokens} tokens{' with the query' if is_pair else ''}, and this model's maximum context"
+            f" length is {self.context} tokens; send truncate: true to cut it"
+        )
+        return RequestError(message, param, "context_length_exceeded")
+
+    def _prompt(self, body: Body) -> str:
+        prompts = self._traits.prompts
+        if (name := body.optional("prompt_name", str)) is not None:
+            if name not in prompts:
+                known = f"these: {', '.join(prompts)}" if prompts else "none"
+                raise RequestError(
+                    f"prompt_name: this model has no prompt {name[:80]!r}; it has {known}", "prompt_name"
+                )
+            return prompts[name]
+        if (kind := body.optional("input_type", str)) is not None:
+            found = [prompts[name] for name in _PROMPT_NAMES.get(kind, (kind,)) if name in prompts]
+            if found:
+                return next(filter(None, found), "")
+            body.drop("input_type")
+        return self._traits.default_prompt
+
+    def _cut_at(self, body: Body) -> int | None:
+        truncates = body.take("truncate")
+        if str(truncates).upper() in ("START", "LEFT"):
+            raise RequestError("truncate: only the end of a text can be cut", "truncate")
+        count = body.optional("truncate_prompt_tokens", int)  # vLLM's; -1 is the model's own limit
+        if count is True or count == -1:
+            return self.context
+        if not count:
+            return self.context if truncates and truncates != "NONE" else None
+        if count < self._traits.min_tokens:
+            message = f"truncate_prompt_tokens must be -1, or at least {self._traits.min_tokens}"
+            raise RequestError(message, "truncate_prompt_tokens")
+        return min(count, self.context)

@@ -36,6 +36,8 @@ def _quantization(value: Any) -> Any:
 
 _AUTOMATIC = BeforeValidator(_automatic)
 _PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+_VLLM_TASKS = {"embedding": "embed", "score": "rerank"}
+_TASK = BeforeValidator(lambda value: _VLLM_TASKS.get(str(value), value))
 _QUANTIZATION = BeforeValidator(_quantization)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 # The names that vLLM and llama-server have for the same formats. Where theirs covers several, the template decides.
@@ -64,6 +66,11 @@ def _one_of(names: list[str], aliases: dict[str, str]) -> AfterValidator:
 
 _KVType = Annotated[str, _LOWER_CASE, _one_of(_KV_TYPES, _KV_TYPE_ALIASES)]
 
+# The settings that an embedding model or a reranker takes from the process, and all those that act on one.
+MACHINE_SETTINGS = {"threads", "pin_threads", "kernels", "weight_cache", "weight_cache_dir", "weight_cache_gb"}
+RETRIEVAL_SETTINGS = MACHINE_SETTINGS | {"model", "revision", "hf_file", "served_model_name", "task", "backend"}
+RETRIEVAL_SETTINGS |= {"quantization", "device", "max_model_len", "max_queue", "watchdog_seconds"}
+
 
 class EngineSettings(BaseModel):
     """One model's settings. A field's docstring is its help text."""
@@ -78,6 +85,8 @@ class EngineSettings(BaseModel):
     """The repository's GGUF file, in place of a :QUANT."""
     served_model_name: Annotated[str | None, Also("--alias", "-a")] = None
     """The name that clients see. Default: the model's id."""
+    task: Annotated[Literal["auto", "generate", "embed", "rerank"], _TASK] = "auto"
+    """What the model is for. Default: what its files say."""
     backend: Literal["auto", "native", "torch", "llamacpp"] = "auto"
     """What runs the model."""
     quantization: Annotated[Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _QUANTIZATION] = None
@@ -96,6 +105,14 @@ class EngineSettings(BaseModel):
     """For the llamacpp backend: layers on the GPU. Default: all."""
     tensor_split: Annotated[list[float], Also("-ts")] = Field(default_factory=list)
     """For the llamacpp backend: each GPU's share."""
+    mmproj: Annotated[str | None, _PATH, Also("-mm")] = Field(default=None, min_length=1)
+    """The GGUF file with which a GGUF model sees. Default: the one beside it that fits."""
+    vision: bool = True
+    """Load the part of a model that sees, if it has one. llama.cpp's --no-mmproj turns it off too."""
+    image_max_tokens: int | None = Field(default=None, ge=1, le=16384)
+    """The most tokens that an image becomes. Fewer are quicker, and show less. Default: by the model and `detail`."""
+    allowed_media_domains: list[str] = Field(default_factory=list)
+    """A host from which images may be fetched: NAME, *.NAME or NAME:PORT. Repeatable. Default: none, so only data URLs."""
     lora: Annotated[list[str], Also("--lora-modules")] = Field(default_factory=list)
     """NAME=PATH of a LoRA adapter in PEFT's format, which a request picks by its `model`. Repeatable."""
     max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(default=None, ge=2)
@@ -164,6 +181,14 @@ class EngineSettings(BaseModel):
     """Limit on the messages in a request."""
     max_tools: int = Field(default=1024, ge=0)
     """Limit on the tools in a request."""
+    max_images: int = Field(default=100, ge=0)
+    """Limit on the images in a request."""
+    max_image_bytes: int = Field(default=24 << 20, ge=1)
+    """Limit on the size of an image's file."""
+    max_image_pixels: int = Field(default=1 << 26, ge=1, le=160_000_000)
+    """Limit on an image's pixels, and on those of all that are being decoded at once."""
+    max_fetch_seconds: float = Field(default=20.0, gt=0)
+    """Limit on the time that fetching a request's images may take."""
     max_stops: int = Field(default=1024, ge=0)
     """Limit on the stop strings, and on the banned strings, in a request."""
     max_biases: int = Field(default=300_000, ge=0)
@@ -186,6 +211,9 @@ class EngineSettings(BaseModel):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    def native_quantization(self, is_gguf: bool) -> str:
+        return self.quantization or ("none" if is_gguf else "q8_0")
 
     @property
     def kv_types(self) -> tuple[str, str]:

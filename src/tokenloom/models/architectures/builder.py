@@ -10,11 +10,11 @@ from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint, Tensor
 from tokenloom.models.graph import Graph, Operation
 
-_LAYER = re.compile(r"(?:model\.layers|blk)\.(\d+)\.")
+_LAYER = re.compile(r"(?:model\.layers|encoder\.layer|blk|v\.blk)\.(\d+)\.")
 
 
 class GraphBuilder:
-    """A decoder's sizes, and the operations so far. The functions in `layers/` add to it."""
+    """A model's sizes, and the operations so far. The functions in `layers/` add to it."""
 
     def __init__(self, model: Checkpoint) -> None:
         self.model = model
@@ -66,7 +66,7 @@ class GraphBuilder:
             raise SetupError(f"{self.model.name}: {key} in the config needs an entry for each layer")
         return values[layer]
 
-    def finish(self, result: str, head: Tensor, context: int, logit_cap: float = 0.0) -> Graph:
+    def finish(self, result: str, head: Tensor | None, context: int, logit_cap: float = 0.0) -> Graph:
         """The graph. A layer's tensor that nothing has used means that this is another architecture after all."""
         draft_layers = range(self.num_layers, self.num_layers + self.model.count_or_zero("num_nextn_predict_layers"))
         for name in sorted(self.model.tensors.keys() - self._used):

@@ -45,6 +45,8 @@ _SETTINGS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "nextn_predict_layers": "num_nextn_predict_layers",
+    "pooling_type": "pooling_type",
+    "rope.dimension_sections": "mrope_section",
 }
 _SCORING = {0: None, 1: "softmax", 2: "sigmoid"}
 _ROPE = {
@@ -56,11 +58,11 @@ _ROPE = {
     "yarn_attn_factor": "attention_factor",
     "yarn_ext_factor": "extrapolation_factor",
 }
-# Keys that are read below, that the tensors' shapes repeat, or that concern only images, sound or pooling.
+# Keys that are read below, that the tensors' shapes repeat, or that concern only images or sound.
 _OTHER_KEYS = re.compile(
-    r"rope\.(dimension_count|dimension_sections|scale_linear|scaling\.finetuned)"
+    r"rope\.(dimension_count|scale_linear|scaling\.finetuned)"
     r"|attention\.(sliding_window_pattern|value_length|value_length_swa)"
-    r"|vocab_size|leading_dense_block_count|tensor_data_layout|pooling_type|.*_token_id"
+    r"|vocab_size|leading_dense_block_count|tensor_data_layout|.*_token_id"
     r"|(vision|audio|mm|classifier)\..*"
 )
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

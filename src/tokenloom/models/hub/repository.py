@@ -218,6 +218,10 @@ def _are_in(folder: Path, names: Iterable[str]) -> bool:
 
 
 def _has_optional_files(folder: Path) -> bool:
+    if (folder / "modules.json").exists():  # sentence-transformers has fetched it, and needs the same files
+        return any(folder.glob("*Pooling/config.json")) and _are_in(folder, ["tokenizer_config.json"])
+    if "vision_config" in read_json(folder / "config.json") and not any(folder.glob("*processor_config.json")):
+        return False
     has_template = any(folder.glob("chat_template.*")) or "chat_template" in read_json(folder / "tokenizer_config.json")
     return has_template and _are_in(folder, ["generation_config.json", "tokenizer_config.json"])
 

@@ -12,6 +12,7 @@ from tokenloom.models.architectures.layers.basic import (
     rms_norm,
     split_linear,
 )
+from tokenloom.models.architectures.layers.encoder import attend_both_ways, layer_norm, named_activation, two_layer_mlp
 from tokenloom.models.architectures.layers.feed_forward import (
     LFM_PARTS,
     expert_weights,
@@ -49,6 +50,7 @@ __all__ = [
     "MambaSizes",
     "add_normed_branch",
     "attend",
+    "attend_both_ways",
     "attention",
     "embedding",
     "expert_weights",
@@ -57,11 +59,13 @@ __all__ = [
     "gguf_expert_tensors",
     "gguf_ssm_tensors",
     "late_window",
+    "layer_norm",
     "linear",
     "lm_head",
     "mamba2",
     "mlp",
     "moe",
+    "named_activation",
     "num_experts",
     "output_projection",
     "plain_mlp",
@@ -74,4 +78,5 @@ __all__ = [
     "sigmoid_router",
     "sliding_window",
     "split_linear",
+    "two_layer_mlp",
 ]

@@ -26,7 +26,7 @@ size_t panel_bytes_of(Format format, int blocks) {
 
 bool is_made_from_floats(Format format) {
   using enum Format;
-  return std::ranges::count(std::array{kF16, kQ8_0, kQ6_K, kQ5_K, kQ4_K, kQ4_0}, format) > 0;
+  return std::ranges::count(std::array{kF16, kQ8_0, kQ8_H, kQ6_K, kQ5_K, kQ4_K, kQ4_0}, format) > 0;
 }
 
 }  // namespace

@@ -128,6 +128,7 @@ constexpr Codebook with_signs(const int (&values)[N], int zero, float unit) {
 }
 
 constexpr Codebook kNoCodebook;
+constexpr Codebook kHadamard = {.unit = 1.0f / kBlock};  // neither side's transform is scaled
 constexpr Codebook kE2M1 = with_signs({0, 1, 2, 3, 4, 6, 8, 12}, 12, 1);  // each value doubled
 constexpr Codebook kIq4 = {{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}};
 constexpr Codebook kIq3S = with_signs({1, 3, 5, 7, 9, 11, 13, 15}, 128, 1);
@@ -137,6 +138,7 @@ constexpr Codebook kIq1 = with_signs({-7, 1, 9, 0}, 128, 0.125f);
 
 constexpr const Codebook& codebook_of(Format format) {
   using enum Format;
+  if (format == kQ8_H) return kHadamard;
   if (format == kMXFP4 || format == kNVFP4) return kE2M1;
   if (format == kIQ4_NL || format == kIQ4_XS) return kIq4;
   if (format == kIQ3_S) return kIq3S;

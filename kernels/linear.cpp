@@ -70,11 +70,12 @@ std::vector<LinearStage::Columns> LinearStage::split(bool by_panel) const {
 void LinearStage::multiply(const Columns& columns, int first_row, int end_row, const float* factors) const {
   for (const auto& [buffer, matrix] : columns.bundle->targets) {
     const Rows out = buffer->rows();
-    const Prepared inputs = from_row(operand_.prepared(matrix.packed.format), first_row);
+    const Prepared inputs = operand_.prepared(matrix.packed.format, first_row);
     for (int column = columns.first; column < columns.first + columns.count; column += kPanel) {
       cpu_.loops.multiply({&matrix.packed, column / kPanel, inputs, end_row - first_row,
                            out[first_row] + column, out.stride, accumulate_,
-                           factors == nullptr ? nullptr : factors + first_row});
+                           factors == nullptr ? nullptr : factors + first_row,
+                           operand_.has_high_precision(matrix.packed.format)});
     }
   }
 }

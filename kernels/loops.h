@@ -34,7 +34,9 @@ constexpr int kConvolutionChannels = 256;  // in one task, and side by side in t
 // clang-format on
 
 #define TL_ENUMERATOR(name) k##name,
-enum class Format { kF32, kF16, kBF16, TL_QUANTIZED_FORMATS(TL_ENUMERATOR) };
+// No file has Q8_H. It is Q8_0 after a Hadamard transform of each block, which the inputs get too. The
+// products stay the same, and an encoder's few huge activations no longer drown the others of their blocks.
+enum class Format { kF32, kF16, kBF16, TL_QUANTIZED_FORMATS(TL_ENUMERATOR) kQ8_H };
 #undef TL_ENUMERATOR
 
 // Weights in panels of kPanel outputs, padded with zeros to whole panels and blocks.

@@ -25,18 +25,22 @@ Operand::Operand(const Loops& loops, Memory& memory, int width, std::set<Format>
   norm_->weight.resize(size_t(blocks_) * kBlock);
 }
 
-size_t Operand::begin_step(int rows) {
+size_t Operand::begin_step(int rows, bool high_precision) {
+  high_precision_ = high_precision;
   capacity_ = rows;
   size_t bytes = bytes_of_squares(blocks_, rows);
-  for (Format format : formats_) bytes += prepared_bytes(format, blocks_, rows);
+  for (Format format : formats_) bytes += prepared_bytes(format, blocks_, rows * planes(format));
   return bytes;
 }
 
-Prepared Operand::prepared(Format format) const {
+bool Operand::has_high_precision(Format format) const { return high_precision_ && is_quantized(format); }
+
+Prepared Operand::prepared(Format format, int first_row) const {
   size_t offset = bytes_of_squares(blocks_, capacity_);
   for (auto earlier = formats_.begin(); *earlier != format; ++earlier)
-    offset += prepared_bytes(*earlier, blocks_, capacity_);
-  return prepared_at(memory_.as() + offset, format, capacity_);
+    offset += prepared_bytes(*earlier, blocks_, capacity_ * planes(*earlier));
+  return from_row(prepared_at(memory_.as() + offset, format, capacity_ * planes(format)),
+                  first_row * planes(format));
 }
 
 void Operand::fill(Rows in, const Region& region) const {
@@ -47,7 +51,8 @@ void Operand::fill(Rows in, const Region& region) const {
                     .rows = region.end_row - region.first_row,
                     .first_block = region.first_column / kBlock,
                     .blocks = ceil_div(region.columns, kBlock),
-                    .out = from_row(prepared(format), region.first_row),
+                    .out = prepared(format, region.first_row),
+                    .high_precision = has_high_precision(format),
                     .norm_weight = norm_ ? norm_->weight.data() : nullptr,
                     .squares = squares() + region.first_row,
                     .squares_stride = size_t(capacity_)});

@@ -23,15 +23,18 @@ class Operand {
 
   const Memory& memory() const { return memory_; }
   // What the memory has to hold for a step of so many rows, which nothing else may be called before.
-  size_t begin_step(int rows);
+  // With `high_precision`, what rounding to 8 bits loses is multiplied too, which takes twice as long.
+  size_t begin_step(int rows, bool high_precision);
 
   // Threads may fill different regions at once. The columns are whole blocks, or reach the row's end.
   void fill(Rows in, const Region& region) const;
   // Call it once all is filled. Returns a factor for each row's outputs, or null if there is no norm.
   const float* finish(int rows);
-  Prepared prepared(Format format) const;
+  Prepared prepared(Format format, int first_row = 0) const;
+  bool has_high_precision(Format format) const;
 
  private:
+  int planes(Format format) const { return has_high_precision(format) ? 2 : 1; }
   float* squares() const { return memory_.as<float>(); }
 
   const Loops& loops_;
@@ -39,6 +42,7 @@ class Operand {
   const int width_, blocks_;
   const std::set<Format> formats_;
   std::optional<FoldedNorm> norm_;
+  bool high_precision_ = false;
   int capacity_ = 0;  // in rows
   std::vector<float> factors_;
 };

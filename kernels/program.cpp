@@ -159,10 +159,10 @@ void Program::mark_pages_in_use(const Span& span) {
 }
 
 // All of it before any stage runs, since a task cannot throw.
-void Program::make_room() {
+void Program::make_room(bool high_precision) {
   for (Buffer& buffer : buffers_) buffer.memory.ensure(count() * buffer.stride() * sizeof(float));
   for (size_t index = 0; index < operands_.size(); ++index)
-    operand_memory_[index % 2].ensure(operands_[index].begin_step(count()));
+    operand_memory_[index % 2].ensure(operands_[index].begin_step(count(), high_precision));
   experts_.begin_step(count(), most_active_experts_);
 }
 
@@ -183,13 +183,13 @@ void Program::prepare_positions() {
   attention_.use_rows(rows_);
 }
 
-void Program::start(const std::vector<Span>& spans, std::span<const float> given) {
+void Program::start(const std::vector<Span>& spans, std::span<const float> given, bool high_precision) {
   require(narrowed_, "the program is not complete");
   next_stage_ = SIZE_MAX;
   load(spans);
   require(given.size() == given_stride_ * count(), "the given rows do not fit the step");
   given_ = given.data();
-  make_room();
+  make_room(high_precision);
   prepare_positions();
   timers_.resize(stages_.size());
 }
@@ -204,17 +204,17 @@ void Program::run_stage(size_t index, Slice slice) {
 
 Rows Program::run(const std::vector<Span>& spans, BufferId result, std::span<const float> given) {
   require(result >= 0 && size_t(result) < buffers_.size(), "no such buffer");
-  start(spans, given);
+  start(spans, given, false);
   for (size_t index = 0; index < stages_.size(); ++index) run_stage(index, {});
   return rows(result);
 }
 
-void Program::begin(std::vector<Span> spans, std::span<const float> given) {
+void Program::begin(std::vector<Span> spans, std::span<const float> given, bool high_precision) {
   next_stage_ = SIZE_MAX;
   for (const Span& span : spans) require(span.images.empty(), "an image's rows would not last");
   own_spans_ = std::move(spans);
   own_given_.assign(given.begin(), given.end());
-  start(own_spans_, own_given_);
+  start(own_spans_, own_given_, high_precision && most_active_experts_ == 0);
   next_stage_ = 0;
   next_slice_ = 0;
 }

@@ -103,7 +103,8 @@ class Program {
   // The same in pieces, for an encoder, whose step cannot be made shorter. After `begin`, call `advance`
   // until it returns true, and then read `rows`. Each call stops at the first slice to end after so many
   // seconds.
-  void begin(std::vector<Span> spans, std::span<const float> given);
+  // For `high_precision`, see Operand. A program with experts goes without.
+  void begin(std::vector<Span> spans, std::span<const float> given, bool high_precision);
   bool advance(double seconds);
   Rows rows(BufferId buffer) const { return buffers_[buffer].rows(); }
   int count() const { return static_cast<int>(rows_.size()); }
@@ -142,12 +143,12 @@ class Program {
              Recurrence::Advance advance);
 
   void check(const Span& span) const;
-  void start(const std::vector<Span>& spans, std::span<const float> given);
+  void start(const std::vector<Span>& spans, std::span<const float> given, bool high_precision);
   void run_stage(size_t index, Slice slice);
   void load(const std::vector<Span>& spans);
   void load_rows(const Span& span);
   void mark_pages_in_use(const Span& span);
-  void make_room();
+  void make_room(bool high_precision);
   void prepare_positions();
 
   Cpu& cpu_;

@@ -34,7 +34,8 @@ void check_router(const Router& router, int experts) {
 }  // namespace
 
 void Program::embed(BufferId out, const Matrix& table) {
-  require(width(out) == table.packed.inputs, "the embedding does not fit");
+  require(width(out) == table.packed.inputs && table.packed.format != Format::kQ8_H,
+          "the embedding does not fit");
   vocabulary_ = vocabulary_ == 0 ? table.packed.outputs : std::min(vocabulary_, table.packed.outputs);
   for_each_row(kWholeRows, {out}, [=, this](int row, int, int) {
     cpu_.loops.unpack_rows(table.packed, rows_[row].token, 1, rows(out)[row]);

@@ -96,10 +96,11 @@ auto run(Program& program, std::vector<SpanTuple> tuples, Program::BufferId resu
   return result_of(program, result);
 }
 
-void begin(Program& program, std::vector<SpanTuple> tuples, std::optional<FloatRows> given) {
+void begin(Program& program, std::vector<SpanTuple> tuples, std::optional<FloatRows> given,
+           bool high_precision) {
   std::vector<Span> spans = spans_of(tuples);
   nb::gil_scoped_release released;
-  program.begin(std::move(spans), given ? span_of(*given) : std::span<const float>());
+  program.begin(std::move(spans), given ? span_of(*given) : std::span<const float>(), high_precision);
 }
 
 auto read_page(const Cache& cache, PageKind kind, int page) {
@@ -199,7 +200,7 @@ void bind_program(nb::module_& m) {
       .def("scan", &Program::scan, "out"_a, "source"_a, "steps"_a, "betas"_a.none(), "layer"_a)
       .def("keep_wanted", &Program::keep_wanted)
       .def("run", run, "spans"_a, "result"_a, "given"_a = nb::none())
-      .def("begin", begin, "spans"_a, "given"_a.none())
+      .def("begin", begin, "spans"_a, "given"_a.none(), "high_precision"_a)
       .def("advance", &Program::advance, nb::call_guard<nb::gil_scoped_release>())
       .def("result", result_of)
       .def("shrink", &Program::shrink)

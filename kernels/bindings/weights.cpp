@@ -86,7 +86,7 @@ nb::class_<Cpu> bind_matrices(nb::module_& m) {
   });
   nb::enum_<Format> formats(m, "Format");
 #define TL_VALUE(name) formats.value(#name, Format::k##name);
-  TL_VALUE(F32) TL_VALUE(F16) TL_VALUE(BF16) TL_QUANTIZED_FORMATS(TL_VALUE);
+  TL_VALUE(F32) TL_VALUE(F16) TL_VALUE(BF16) TL_QUANTIZED_FORMATS(TL_VALUE) TL_VALUE(Q8_H);
 #undef TL_VALUE
   m.def("stored_row_bytes", stored_row_bytes);
   m.def("packed_size", [](int outputs, int inputs, Format format) {

@@ -28,7 +28,8 @@ void pack_as_f16(const Source& source, const Packed& packed, int panel) {
 
 void pack(const Source& source, const Packed& packed, int panel) {
   using enum Format;
-  if (packed.format == kQ8_0) return quantize_plain<LayoutOf<kQ8_0>>(source, packed, panel);
+  if (packed.format == kQ8_0 || packed.format == kQ8_H)
+    return quantize_plain<LayoutOf<kQ8_0>>(source, packed, panel);
   if (packed.format == kQ4_0) return quantize_plain<LayoutOf<kQ4_0>>(source, packed, panel);
   if (packed.format == kQ4_K) return quantize_runs<LayoutOf<kQ4_K>>(source, packed, panel);
   if (packed.format == kQ5_K) return quantize_runs<LayoutOf<kQ5_K>>(source, packed, panel);

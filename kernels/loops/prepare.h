@@ -49,6 +49,28 @@ TL_INLINE void across_lanes_of_each(Vec (&x)[N], const Join& join) {
   TL_UNROLL for (Vec& own : x) own = join(own, exchange<1>(own));
 }
 
+// Each lane becomes its sum with the lane at this distance; the upper of the two, their difference.
+template <int Distance, int N>
+TL_INLINE void butterflies(Blocks<N>& blocks) {
+  constexpr uint16_t kUpperLanes = 0xffff - 0xffff / ((1 << Distance) + 1);
+  const Vec signs = if_bit(kUpperLanes, splat(-1.0f), splat(1.0f));
+  TL_UNROLL for (Vec& own : blocks.low) own = fma(own, signs, exchange<Distance>(own));
+  TL_UNROLL for (Vec& own : blocks.high) own = fma(own, signs, exchange<Distance>(own));
+}
+
+template <int N>
+TL_INLINE void hadamard(Blocks<N>& blocks) {
+  butterflies<1>(blocks);
+  butterflies<2>(blocks);
+  butterflies<4>(blocks);
+  butterflies<8>(blocks);
+  TL_UNROLL for (int i = 0; i < N; ++i) {
+    const Vec difference = blocks.low[i] - blocks.high[i];
+    blocks.low[i] = blocks.low[i] + blocks.high[i];
+    blocks.high[i] = difference;
+  }
+}
+
 // Leaves in the blocks what the rounding has lost. One block is a long chain in which each step waits for the
 // last, so several take each step together.
 template <class Sums, int N>
@@ -112,6 +134,7 @@ TL_INLINE void prepare_rows(const Preparation& job, int first_row, const Encode&
       TL_UNROLL for (int i = 0; i < N; ++i) job.squares[block * job.squares_stride + first_row + i] =
           first_lane(squares[i]);
     }
+    if (job.format == Format::kQ8_H) hadamard(blocks);
     for (int plane = 0; plane < planes; ++plane) {
       TL_UNROLL for (int i = 0; i < N; ++i) blocks.out[i] =
           block_at(job.out, (first_row + i) * planes + plane, block);

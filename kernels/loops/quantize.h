@@ -32,6 +32,18 @@ struct Columns {
   }
 
   Vec operator[](int k) const { return load(values[k]); }
+
+  // As `hadamard` in prepare.h.
+  void hadamard() {
+    for (int distance = 1; distance < kBlock; distance *= 2) {
+      for (int k = 0; k < kBlock; ++k) {
+        if (k & distance) continue;
+        const Vec a = load(values[k]), b = load(values[k + distance]);
+        store(a + b, values[k]);
+        store(a - b, values[k + distance]);
+      }
+    }
+  }
 };
 
 TL_INLINE Vec through_f16(Vec x) {
@@ -80,7 +92,8 @@ void quantize_plain(const Source& source, const Packed& packed, int panel) {
   uint8_t* out = packed.data + panel * packed.panel_bytes;
   for (int block = 0; block < packed.blocks; ++block, out += L::kRunBytes) {
     for (int half = 0; half < 2; ++half) {
-      const Columns columns(source, packed, panel * kPanel + half * kLanes, block);
+      Columns columns(source, packed, panel * kPanel + half * kLanes, block);
+      if (packed.format == Format::kQ8_H) columns.hadamard();
       const Vec scale = best_scale<Bits>(columns), inverse = inverse_or_zero(scale);
       store_f16(scale, reinterpret_cast<uint16_t*>(out) + half * kLanes);
       const auto code = [&](int k) { return steps_of<Bits>(columns[k], inverse) + splat(L::kZero); };

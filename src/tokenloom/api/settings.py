@@ -26,7 +26,7 @@ class ServerSettings(BaseModel):
     allowed_hosts: list[str] = Field(default_factory=list)
     """With no key, on loopback: another name by which the server may be reached, as through a proxy. Repeatable."""
     embedding_model: str | None = None
-    """A model for /v1/embeddings, beside any other. Of the model settings it takes only threads, kernels and weight cache."""
+    """A model for /v1/embeddings, beside any other. Of that one's settings it takes only those of the machine."""
     rerank_model: str | None = None
     """The same for /v1/rerank: a cross-encoder."""
     strict: bool = False

@@ -62,14 +62,17 @@ class Encoder:
         self.description = weights.description
         self.mapped_bytes = weights.mapped_bytes
 
-    def run(self, inputs: Sequence[EncoderInput], given: NDArray[np.float32] | None) -> Sliced[NDArray[np.float32]]:
-        """The wanted rows of all the inputs. `given` has a row for each of their tokens, if the graph reads any."""
+    def run(self, inputs: Sequence[EncoderInput], given: NDArray[np.float32] | None, high_precision: bool = False) -> Sliced[NDArray[np.float32]]:
+        """The wanted rows of all the inputs. `given` has a row for each of their tokens, if the graph reads any.
+
+        With `high_precision`, activations have about 16 bits in place of 8, and products take twice as long.
+        """
         spans = self._spans(inputs)
         if given is not None and (padding := -given.shape[1] % _kernels.PANEL):
             given = np.pad(given, ((0, 0), (0, padding)))
         try:
             with self._cores.turn():
-                self._program.begin(spans, given)
+                self._program.begin(spans, given, high_precision)
             del given
             while not self._advance():
                 yield

@@ -22,6 +22,8 @@ def choose_formats(graph: ops.Graph, quantization: str) -> Formats:
     for tensors, role in uses:
         wanted = _wanted(tensors[0], role, quantization.upper(), num_layers)
         chosen = {_format_of(tensor, role, wanted) for tensor in tensors}
+        if graph.head is None and role == "linear" and chosen == {"Q8_0"} and tensors[0].dtype in FLOATS:
+            chosen = {"Q8_H"}  # which halves an encoder's error
         formats |= dict.fromkeys(tensors, chosen.pop() if len(chosen) == 1 else "Q8_0")
     return formats
 

@@ -14,6 +14,9 @@ from tokenloom.text.encoder_tokenizer import EncoderTokenizer
 
 Rows = NDArray[np.float32]
 
+# Tokens. Rounding errors average out over a longer input's rows. For these, which are cheap, activations get more bits.
+_SHORT_INPUT = 10
+
 
 def _weighted_mean(rows: Rows, first: int) -> Rows:
     weights = np.arange(first + 1, len(rows) + 1, dtype=np.float32)[:, None]
@@ -76,19 +79,24 @@ class NativeRetrieval:
             yield Passage(length, (tokenized, min(num_unpooled, length - 1)))
 
     def run(self, passages: Sequence[Passage]) -> Sliced[Rows]:
-        pipeline = self._pipeline
-        tokenized, firsts = zip(*(passage.content for passage in passages), strict=True)
-        needs_all_rows = pipeline.pooling != ("lasttoken",)
-        inputs = [EncoderInput(tokens.tolist(), len(tokens) if needs_all_rows else 1) for tokens, _ in tokenized]
-        given = np.concatenate([self._positions(*each) for each in tokenized]) if self._positions else None
-        rows = yield from self._body.run(inputs, given)
-
-        parts = np.split(rows, list(accumulate(each.wanted for each in inputs[:-1])))
-        pooled = [
-            np.concatenate([_POOLING[mode](part, first) for mode in pipeline.pooling])
-            for part, first in zip(parts, firsts, strict=True)
-        ]
-        vectors = np.stack(pooled)
+        pooled: dict[int, Rows] = {}
+        for is_short in (True, False):
+            if indices := [at for at, each in enumerate(passages) if (each.num_tokens <= _SHORT_INPUT) == is_short]:
+                rows = yield from self._pool([passages[index] for index in indices], high_precision=is_short)
+                pooled |= zip(indices, rows, strict=True)
+        vectors = np.stack([pooled[index] for index in range(len(passages))])
         if self._head is not None:
             vectors = yield from self._head.run_on_rows(vectors)
-        return (normalized(vectors) if pipeline.normalizes else vectors)[:, : self.traits.dimensions]
+        return (normalized(vectors) if self._pipeline.normalizes else vectors)[:, : self.traits.dimensions]
+
+    def _pool(self, passages: list[Passage], high_precision: bool) -> Sliced[list[Rows]]:
+        modes = self._pipeline.pooling
+        tokenized, firsts = zip(*(passage.content for passage in passages), strict=True)
+        inputs = [EncoderInput(tokens.tolist(), 1 if modes == ("lasttoken",) else len(tokens)) for tokens, _ in tokenized]
+        given = np.concatenate([self._positions(*each) for each in tokenized]) if self._positions else None
+        rows = yield from self._body.run(inputs, given, high_precision)
+        parts = np.split(rows, list(accumulate(each.wanted for each in inputs[:-1])))
+        return [
+            np.concatenate([_POOLING[mode](part, first) for mode in modes])
+            for part, first in zip(parts, firsts, strict=True)
+        ]

@@ -166,7 +166,7 @@ class ModelRegistry:
                 if not await self._make_room(entry, loader.weight_bytes, loader.task == "generate"):
                     entry.state = ModelState.LISTED
                     return "nobody waits for the model any more"
-                model = await asyncio.to_thread(loader.load)
+                model: Loaded = await asyncio.to_thread(lambda: loader.load())
         except Exception as error:
             is_expected = isinstance(error, TokenloomError)
             reason = str(error) if is_expected else f"internal error: {type(error).__name__}"
@@ -185,7 +185,7 @@ class ModelRegistry:
     async def _make_room(self, newcomer: _Entry, weight_bytes: int, is_counted: bool) -> bool:
         """Unloads models until one more fits, by count and by memory. False if its requests have all hung up.
 
-        Only models that generate are counted, so that an embedding model and a reranker never take a chat model's place.
+        Only models that generate are counted, so that retrieval never takes a chat model's place.
         """
         memory = current_runtime().memory
         try:

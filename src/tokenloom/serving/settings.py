@@ -112,7 +112,7 @@ class EngineSettings(BaseModel):
     image_max_tokens: int | None = Field(default=None, ge=1, le=16384)
     """The most tokens that an image becomes. Fewer are quicker, and show less. Default: by the model and `detail`."""
     allowed_media_domains: list[str] = Field(default_factory=list)
-    """A host from which images may be fetched: NAME, *.NAME or NAME:PORT. Repeatable. Default: none, so only data URLs."""
+    """A host from which images may be fetched: NAME, *.NAME or NAME:PORT. Repeatable. Default: none."""
     lora: Annotated[list[str], Also("--lora-modules")] = Field(default_factory=list)
     """NAME=PATH of a LoRA adapter in PEFT's format, which a request picks by its `model`. Repeatable."""
     max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(default=None, ge=2)

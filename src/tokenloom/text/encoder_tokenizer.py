@@ -76,7 +76,7 @@ def _find_parts(tokenizer: tokenizers.Tokenizer, for_pairs: bool) -> list[_Part]
     for index, probe in enumerate(probes):
         probe.truncate(1)
         probe.set_sequence_id(index)
-    whole = tokenizer.post_process(*probes)
+    whole = tokenizer.post_process(probes[0], probes[1] if for_pairs else None)
     texts = iter(range(len(probes)))
     return [
         _Part(None if is_special else next(texts), token, kind)

@@ -65,7 +65,7 @@ class _Positions:
 
     def __call__(self, tokens: NDArray[np.int32], types: NDArray[np.int32]) -> NDArray[np.float32]:
         is_counted = tokens != self._padding
-        rows = self._positions()[np.where(is_counted, is_counted.cumsum(), 0) + self._padding]
+        rows: NDArray[np.float32] = self._positions()[np.where(is_counted, is_counted.cumsum(), 0) + self._padding]
         if self._types is not None:
             rows += self._types()[types if self.num_types > 1 else 0]
         return rows

@@ -38,6 +38,7 @@ class CacheLayout:
     states: PoolSize = PoolSize()
     window: int = 0  # positions that the widest sliding layer sees; 0 if there is none
     max_rollback: int = 0  # positions that a window or a state can be taken back by
+    max_block: int = 0  # rows that may have to be computed in one step, as those of an image that sees all of itself
 
     @property
     def pools(self) -> dict[PageKind, PoolSize]:
@@ -70,7 +71,7 @@ class CacheLayout:
         """The most that a sequence of this length has to hold at once."""
         if not self.window:
             return 0
-        return min(self.pages_for(tokens), self.pages_for(self.window + self.max_rollback) + 1)
+        return min(self.pages_for(tokens), self.pages_for(self.window + self.max_rollback + self.max_block) + 1)
 
     def bytes_for(self, tokens: int) -> int:
         """The least memory in which a sequence of this length can run."""

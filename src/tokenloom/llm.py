@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from tokenloom.chat.messages import read_messages
 from tokenloom.engine.stream import EventStream
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
@@ -21,10 +20,10 @@ from tokenloom.progress import progress_bar
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.loading import open_loader
 from tokenloom.serving.model import Model
+from tokenloom.serving.program_input import Messages, Pictures, read_conversation
 from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
 
-Messages = Sequence[Mapping[str, Any]]
 Schema = type[BaseModel] | Mapping[str, Any]
 
 
@@ -70,15 +69,23 @@ class LLM:
         return self._loaded
 
     @overload
-    def chat(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Answer: ...
+    def chat(
+        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+    ) -> Answer: ...
     @overload
     def chat(
-        self, messages: Sequence[str | Messages], schema: Schema | None = None, **options: Any
+        self, messages: Sequence[str | Messages], schema: Schema | None = None, *, images: Pictures = (), **options: Any
     ) -> list[Answer]: ...
-    def chat(self, messages: Any, schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
-        """A conversation is a list of messages, or just the user's text."""
+    def chat(
+        self, messages: Any, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+    ) -> Answer | list[Answer]:
+        """A conversation is a list of messages, or just the user's text. `images` go before the user's last text.
+
+        A message may have `images` too, or have them among the parts of its content.
+        """
         is_one = isinstance(messages, str) or (bool(messages) and isinstance(messages[0], Mapping))
-        answers = self._run([_conversation(item) for item in ([messages] if is_one else messages)], schema, options)
+        conversations = [read_conversation(item, images) for item in ([messages] if is_one else messages)]
+        answers = self._run(conversations, schema, options)
         return answers[0] if is_one else answers
 
     @overload
@@ -100,9 +107,11 @@ class LLM:
         answers = self.complete([text] if isinstance(text, str) else text, max_tokens=0, prompt_logprobs=0)
         return answers[0].prompt_tokens if isinstance(text, str) else [answer.prompt_tokens for answer in answers]
 
-    def stream(self, messages: str | Messages, schema: Schema | None = None, **options: Any) -> Iterator[str]:
+    def stream(
+        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+    ) -> Iterator[str]:
         """The text of a chat answer, as it comes. Leaving the loop cancels the rest."""
-        with closing(self._submit([_conversation(messages)], schema, options)) as stream:
+        with closing(self._submit([read_conversation(messages, images)], schema, options)) as stream:
             for batch in stream:
                 yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
 
@@ -191,11 +200,6 @@ class LLM:
                         if len(inputs) > 1:
                             progress(done / len(inputs))
         return answers
-
-
-def _conversation(messages: str | Messages) -> Conversation:
-    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(item) for item in messages]
-    return Conversation(read_messages(Body({"messages": listed})))
 
 
 def _fold(answer: Answer, event: Event, schema: Schema | None) -> None:

@@ -10,7 +10,7 @@ from tokenloom.api.anthropic_reading import given_options, read_message, read_sy
 from tokenloom.api.bodies import Json
 from tokenloom.api.errors import HttpError
 from tokenloom.api.service import Call
-from tokenloom.api.tokens import about_model, count_prompt_tokens
+from tokenloom.api.tokens import about_model, conversation_tokens
 from tokenloom.api.wire import (
     Endpoint,
     ProtocolAdapter,
@@ -157,7 +157,7 @@ def _parsed(arguments: str) -> Any:
 
 def _count_tokens(body: Body, model: Model) -> Json:
     adapter = MessagesAdapter(body, model)
-    return {"input_tokens": count_prompt_tokens(adapter, model)}
+    return {"input_tokens": len(conversation_tokens(body, model, adapter))}
 
 
 def _error(error: HttpError) -> Json:

@@ -1,6 +1,7 @@
 """The system prompt, blocks and tools of a Messages request."""
 
-from tokenloom.chat.messages import Message, read_content, read_part, read_role, tool_call
+from tokenloom.chat.content import Content, joined
+from tokenloom.chat.messages import Message, read_content, read_part, read_role, read_text, tool_call
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, Tool, ToolChoice
 from tokenloom.options.formats import each_format, only_format, typed_format
@@ -14,29 +15,32 @@ _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 def read_system(body: Body) -> str:
     if not isinstance(body.take("system"), list):
-        return read_content(body, "system")
+        return read_text(body, "system")
     texts = []
     for block in body.each("system"):
-        if (text := read_part(block)).startswith(BILLING_LINE) and "\n" not in text.strip():
+        if (text := read_part(block, has_images=False).text).startswith(BILLING_LINE) and "\n" not in text.strip():
             block.drop()
         else:
             texts.append(text)
     return "\n".join(texts)
 
 
-def _read_block(block: Body, is_question: bool = False) -> str:
+def _read_block(block: Body, is_question: bool = False, has_images: bool = True) -> Content:
     kind = block.take("type")
     if kind == "tool_reference":
-        return f"The tool {block.required('tool_name', str)} is available."
+        return Content(f"The tool {block.required('tool_name', str)} is available.")
     if kind == "search_result":
         block.accept(("cache_control", "citations"))
-        return _lines(block.optional("title", str), block.optional("source", str), read_content(block))
+        return Content(_lines(block.optional("title", str), block.optional("source", str), read_text(block)))
     if kind == "document" and (source := block.inner("source")).take("type") in ("text", "content"):
         block.accept(("cache_control", "citations"))
         source.accept(["media_type"])
-        text = source.optional("data", str) or read_content(source, is_question=is_question)
-        return _lines(block.optional("title", str), block.optional("context", str), text)
-    return read_part(block, is_question)
+        content = Content(source.optional("data", str) or "") or read_content(
+            source, "content", is_question, has_images
+        )
+        heading = Content(_lines(block.optional("title", str), block.optional("context", str)))
+        return joined(filter(None, (heading, content)))
+    return read_part(block, is_question, has_images)
 
 
 def _lines(*texts: str | None) -> str:
@@ -71,31 +75,26 @@ def read_tools(body: Body) -> ToolList:
     return tools
 
 
-def _read_result(block: Body) -> str:
+def _read_result(block: Body) -> Content:
     is_list = isinstance(block.take("content"), list)
-    text = "\n".join(map(_read_block, block.each("content"))) if is_list else read_content(block)
-    return f"Error: {text}" if block.take("is_error") else text
+    content = joined(map(_read_block, block.each("content"))) if is_list else read_content(block)
+    return content.after("Error: ") if block.take("is_error") else content
 
 
 def read_message(item: Body, tools: ToolList, is_question: bool) -> list[Message]:
     """Tool results come inside a user's message, and become messages of their own before it."""
     message: Message = {"role": read_role(item)}
     if not isinstance(item.take("content"), list):
-        return [message | {"content": read_content(item)}]
+        return [message | read_content(item).fields()]
     results = []
-    texts = []
+    parts = []
     thoughts = []
     for block in item.each("content"):
         block.accept(("cache_control", "signature", "caller", "parsed_output"))
         match block.optional("type", str):
             case "tool_result":
-                results.append(
-                    {
-                        "role": "tool",
-                        "tool_call_id": block.required("tool_use_id", str),
-                        "content": _read_result(block),
-                    }
-                )
+                call_id = block.required("tool_use_id", str)
+                results.append({"role": "tool", "tool_call_id": call_id, **_read_result(block).fields()})
             case "tool_use":
                 call = tool_call(block.optional("id", str), block.required("name", str), block.optional("input", dict))
                 message.setdefault("tool_calls", []).append(call)
@@ -104,12 +103,12 @@ def read_message(item: Body, tools: ToolList, is_question: bool) -> list[Message
             case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":
                 block.drop()
             case "tool_addition" | "tool_removal":
-                texts.append(_change_tools(block, tools))
+                parts.append(Content(_change_tools(block, tools)))
             case _:
-                texts.append(_read_block(block, is_question))
+                parts.append(_read_block(block, is_question, has_images=message["role"] != "assistant"))
     if any(thoughts):
         message["reasoning_content"] = _lines(*thoughts)
-    return results + ([message | {"content": "\n".join(texts)}] if texts or not results else [])
+    return results + ([message | joined(parts).fields()] if parts or not results else [])
 
 
 def given_options(body: Body, tools: ToolList) -> Found:

@@ -117,7 +117,7 @@ def props(body: Body, model: Model) -> Json:
         "total_slots": model.settings.max_num_seqs,
         "system_fingerprint": model.fingerprint,
         "default_generation_settings": {"n_ctx": model.context, "params": parameters},
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.prompts.images.sees, "audio": False},
         "chat_format": model.chat and model.chat.format.describe(),
     }
 

@@ -27,6 +27,7 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens proposed."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafts that were right."),
     "forced_tokens": ("forced_tokens", "Tokens that a constraint wrote."),
+    "encoded_images": ("encoded_images", "Images that went through the vision tower, and so were in no cache."),
     "num_preemptions": ("preemptions", "Times that a sequence gave up its place."),
     "request_cancellations": ("cancellations", "Requests whose client hung up."),
     "engine_step_seconds": ("step_seconds", "Time spent in steps."),

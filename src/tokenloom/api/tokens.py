@@ -11,6 +11,7 @@ from tokenloom.chat.messages import read_messages
 from tokenloom.decoding.rules import check_tokens
 from tokenloom.errors import RequestError
 from tokenloom.options import Body, read_options
+from tokenloom.serving.images import Shown
 from tokenloom.serving.inputs import Conversation
 from tokenloom.serving.model import Model
 from tokenloom.serving.validation import check_list_lengths
@@ -33,8 +34,21 @@ def about_model(answer: Callable[[Body, Model], Json]) -> Callable[[Call], Await
     return handler
 
 
-def _rendered(body: Body, model: Model) -> str:
-    return model.prompts.render(Conversation(read_messages(body)), read_options(body, model.defaults)).text
+def _rendered(body: Body, model: Model, adapter: ProtocolAdapter | None = None) -> tuple[str, Shown]:
+    """The one conversation that an adapter has read from the body, or else the body's `messages`."""
+    (conversation,) = adapter.inputs if adapter else [Conversation(read_messages(body))]
+    assert isinstance(conversation, Conversation)
+    options = adapter.options if adapter else read_options(body, model.defaults)
+    rendered, shown = model.prompts.render(conversation, options, owner=object())
+    for name in shown.ignored:
+        body.drop(name)
+    return rendered.text, shown
+
+
+def conversation_tokens(body: Body, model: Model, adapter: ProtocolAdapter | None = None) -> list[int]:
+    """They need not fit the context."""
+    text, shown = _rendered(body, model, adapter)
+    return model.prompts.images.encode(tokenizable(text, model), shown)[0]
 
 
 def tokenizable(text: str, model: Model) -> str:
@@ -45,21 +59,13 @@ def tokenizable(text: str, model: Model) -> str:
     return text
 
 
-def count_prompt_tokens(adapter: ProtocolAdapter, model: Model) -> int:
-    """Of a request that has one conversation. It need not fit the context."""
-    (conversation,) = adapter.inputs
-    assert isinstance(conversation, Conversation)
-    text = tokenizable(model.prompts.render(conversation, adapter.options).text, model)
-    return len(model.tokenizer.encode_shielded(text))
-
-
 def _tokens(body: Body, model: Model) -> list[int]:
     tokenizer = model.tokenizer
     flags = [body.optional(name, bool) for name in ("add_special_tokens", "add_special", "add_bos_token")]
     if body.take("messages") is not None:
-        return tokenizer.encode_shielded(tokenizable(_rendered(body, model), model))
+        return conversation_tokens(body, model)
     if isinstance(body.raw("text"), list):  # TabbyAPI's way to send a conversation
-        return tokenizer.encode_shielded(tokenizable(_rendered(Body({"messages": body.raw("text")}), model), model))
+        return conversation_tokens(Body({"messages": body.raw("text")}), model)
     name = next((name for name in ("prompt", "content", "text", "input") if body.raw(name) is not None), None)
     if name is None:
         raise RequestError("prompt (or content, text, input or messages) is required", "prompt")
@@ -104,7 +110,9 @@ def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
 
 
 def apply_template(body: Body, model: Model) -> Json:
-    return {"prompt": model.tokenizer.shield.remove(_rendered(body, model))}
+    text, shown = _rendered(body, model)
+    text = model.tokenizer.shield.remove(text)
+    return {"prompt": shown.marks.as_placeholders(text) if shown.marks else text}
 
 
 def tokenizer_info(body: Body, model: Model) -> Json:

@@ -21,7 +21,7 @@ def fit_cache(
     """
     pages = capacity.pages(context, PAGE_TOKENS)
     full, windows, states = (PoolSize(0, page_bytes[kind]) for kind in PageKind)
-    layout = CacheLayout(PAGE_TOKENS, full, windows, states, window, MAX_ROLLBACK)
+    layout = CacheLayout(PAGE_TOKENS, full, windows, states, window, MAX_ROLLBACK, capacity.max_block)
 
     context = min(context, pages * PAGE_TOKENS)
     if capacity.cache_bytes is not None:

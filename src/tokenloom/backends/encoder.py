@@ -62,7 +62,9 @@ class Encoder:
         self.description = weights.description
         self.mapped_bytes = weights.mapped_bytes
 
-    def run(self, inputs: Sequence[EncoderInput], given: NDArray[np.float32] | None, high_precision: bool = False) -> Sliced[NDArray[np.float32]]:
+    def run(
+        self, inputs: Sequence[EncoderInput], given: NDArray[np.float32] | None, high_precision: bool = False
+    ) -> Sliced[NDArray[np.float32]]:
         """The wanted rows of all the inputs. `given` has a row for each of their tokens, if the graph reads any.
 
         With `high_precision`, activations have about 16 bits in place of 8, and products take twice as long.

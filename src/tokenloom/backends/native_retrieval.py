@@ -92,7 +92,9 @@ class NativeRetrieval:
     def _pool(self, passages: list[Passage], high_precision: bool) -> Sliced[list[Rows]]:
         modes = self._pipeline.pooling
         tokenized, firsts = zip(*(passage.content for passage in passages), strict=True)
-        inputs = [EncoderInput(tokens.tolist(), 1 if modes == ("lasttoken",) else len(tokens)) for tokens, _ in tokenized]
+        inputs = [
+            EncoderInput(tokens.tolist(), 1 if modes == ("lasttoken",) else len(tokens)) for tokens, _ in tokenized
+        ]
         given = np.concatenate([self._positions(*each) for each in tokenized]) if self._positions else None
         rows = yield from self._body.run(inputs, given, high_precision)
         parts = np.split(rows, list(accumulate(each.wanted for each in inputs[:-1])))

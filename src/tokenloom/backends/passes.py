@@ -14,7 +14,8 @@ def drop_unwanted_rows(graph: ops.Graph) -> ops.Graph:
     In Gemma 4 E2B, whose last 20 layers only read the cache, that is more than half of the model.
     """
     operations = graph.operations
-    cut = max((index + 1 for index, op in enumerate(operations) if isinstance(op, ops.CacheWriter)), default=0)
+    needs_all = ops.CacheWriter | ops.GivenRows
+    cut = max((index + 1 for index, op in enumerate(operations) if isinstance(op, needs_all)), default=0)
     live = {graph.result}
     for operation in reversed(operations[cut:]):
         read, replaced = _buffers_of(operation)

@@ -68,6 +68,7 @@ class Capacity:
     cache_bytes: int | None = None  # of the machine's own memory
     num_models: int = 1  # that draw on those bytes, this one included
     kv_types: tuple[str, str] = ("auto", "auto")  # of keys and of values, by llama.cpp's names
+    max_block: int = 0  # as in CacheLayout
 
     def pages(self, context: int, page_tokens: int) -> int:
         """The pages that are wanted, whether or not they fit."""

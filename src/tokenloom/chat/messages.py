@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from tokenloom.chat.content import IMAGE_PARTS, Content, joined, read_image
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
 from tokenloom.options.json_text import parse_json
 
-# role and content (a string); perhaps name, reasoning_content, tool_calls and tool_call_id
+# role and content (a string); perhaps images (see ImagePart), name, reasoning_content, tool_calls and tool_call_id
 Message = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"} | dict.fromkeys(
@@ -60,29 +61,36 @@ def read_role(message: Body) -> str:
     return _ROLES[role]
 
 
-def read_content(holder: Body, name: str = "content", is_question: bool = False) -> str:
+def read_content(holder: Body, name: str = "content", is_question: bool = False, has_images: bool = True) -> Content:
     """A string, or a list of parts."""
     content = holder.take(name)
     if content is None or isinstance(content, str):
-        return content or ""
+        return Content(content or "")
     if not isinstance(content, list):
         raise RequestError(f"{holder.path(name)} must be a string or a list of parts", holder.path(name))
     if all(isinstance(part, str) for part in content):
-        return "\n".join(content)
-    return "\n".join(read_part(part, is_question) for part in holder.each(name))
+        return Content("\n".join(content))
+    return joined(read_part(part, is_question, has_images) for part in holder.each(name))
 
 
-def read_part(part: Body, is_question: bool = False) -> str:
-    """What is not text is refused in the question. Elsewhere it would stay in the history, and fail it for good."""
+def read_text(holder: Body, name: str = "content") -> str:
+    """The same, where no model expects an image."""
+    return read_content(holder, name, has_images=False).text
+
+
+def read_part(part: Body, is_question: bool = False, has_images: bool = True) -> Content:
+    """What cannot be read is refused in the question. Elsewhere it would stay in the history, and fail it for good."""
     kind = part.optional("type", str) or "text"
+    part.accept(_BOOKKEEPING)
     if kind in _TEXT_PARTS:
-        part.accept(_BOOKKEEPING)
-        return part.optional(_TEXT_PARTS[kind], str) or ""
+        return Content(part.optional(_TEXT_PARTS[kind], str) or "")
+    if kind in IMAGE_PARTS and has_images:
+        return read_image(part, is_question)
     if is_question:
-        raise RequestError(f"{part.path('type')}: this model reads only text, not {kind[:40]}", part.path("type"))
+        raise RequestError(f"{part.path('type')}: only text and images are read, not {kind[:40]}", part.path("type"))
     part.drop()
     what = next((word for word in ("image", "audio", "video") if word in kind), "file")
-    return f"[The {what} that was here cannot be seen: this model reads only text.]"
+    return Content(f"[The {what} that was here cannot be seen.]")
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
@@ -104,11 +112,12 @@ def _read_message(item: Body, is_question: bool) -> Message:
     thoughts = [item.optional(name, str) for name in ("reasoning_content", "reasoning", "thinking")]
     parts = item.take("content")
     if role == "assistant" and isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        content, thought = _read_answer(item.each("content"))
+        text, thought = _read_answer(item.each("content"))
+        content = Content(text)
         thoughts.append(thought)
     else:
         content = read_content(item, is_question=is_question)
-    message: Message = {"role": role, "content": content or item.optional("refusal", str) or ""}
+    message: Message = {"role": role, **(content or Content(item.optional("refusal", str) or "")).fields()}
     item.accept(["refusal"])
     for name in ("name", "tool_call_id"):
         if value := item.optional(name, str):
@@ -130,11 +139,11 @@ def _read_answer(parts: list[Body]) -> tuple[str, str]:
     for part in parts:
         if part.take("type") in ("thinking", "reasoning"):
             part.accept(("signature", "closed", *_BOOKKEEPING))
-            thoughts.append(read_content(part, "thinking") or read_content(part, "text"))
+            thoughts.append(read_text(part, "thinking") or read_text(part, "text"))
         elif part.take("type") == "redacted_thinking":
             part.drop()
         else:
-            texts.append(read_part(part))
+            texts.append(read_part(part, has_images=False).text)
     return "\n".join(texts), "\n".join(thoughts)
 
 

@@ -1,17 +1,19 @@
 """From a conversation to a prompt, and to the state in which that leaves the answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tokenloom.chat import history, tool_prompt
 from tokenloom.chat.detection import ChatFormat, TemplateUse
 from tokenloom.chat.families import FALLBACK
+from tokenloom.chat.image_marks import ImageMarks
 from tokenloom.chat.layout import ReplyStart
 from tokenloom.chat.messages import Message
 from tokenloom.chat.probe import tool_variables
 from tokenloom.chat.switches import BUDGET_VARIABLE, BUDGETS
-from tokenloom.chat.template import TemplateOverrun, TemplateRefusal
+from tokenloom.chat.template import Template, TemplateOverrun, TemplateRefusal
 from tokenloom.errors import RequestError
 from tokenloom.options import Options
 from tokenloom.options.thinking import SWITCH_VARIABLES
@@ -22,6 +24,7 @@ _CUT = "7391046528" * 3  # marks where a message that is to be continued ends
 _OURS = {"messages", "tools", "add_generation_prompt"}
 
 Declarations = list[dict[str, Any]]
+Run = Callable[[list[Message], dict[str, Any]], str]  # from messages and the template's variables to a prompt
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,19 @@ class Chat:
         self._tokenizer = tokenizer
         self._bos = bos
 
-    def render(self, messages: Sequence[Message], options: Options) -> Rendered:
+    def render(self, messages: Sequence[Message], options: Options, marks: ImageMarks | None = None) -> Rendered:
         """Raises a RequestError if the template takes the messages in no form that we can give them."""
         shielded = [self._shield(message, _author_of(message)) for message in messages]
         tools = [self._shield(tool_prompt.tool_declaration(tool), Author.USER) for tool in options.tools]
         variables = self._variables(options)
+        run = partial(self._run, tools, marks)
         if not options.continue_final_message:
-            text = self._run(shielded, tools, variables | {"add_generation_prompt": options.add_generation_prompt})
+            text = run(shielded, variables | {"add_generation_prompt": options.add_generation_prompt})
             return Rendered(text, self._start_after(text))
 
         if messages[-1]["role"] == "assistant":
             shielded[-1]["content"] = self._shield(messages[-1]["content"], Author.MODEL)
-        return self._continue(shielded, tools, variables)
+        return self._continue(run, shielded, variables)
 
     def thinking_budget(self, options: Options) -> int | None:
         """The request's own budget; or one for its effort, if the template has no use for an effort."""
@@ -82,18 +86,18 @@ class Chat:
             names.append("enable_thinking")
         return names
 
-    def _continue(self, messages: list[Message], tools: Declarations, variables: dict[str, Any]) -> Rendered:
+    def _continue(self, run: Run, messages: list[Message], variables: dict[str, Any]) -> Rendered:
         *earlier, last = messages
         style = self.reply.thinking
         envelopes = self.reply.envelopes
         if earlier and style is not None and (thinking := style.after(last["content"])) and thinking.opened:
             # A template would take the message for an answer, and put an empty thought before it.
-            text = self._run(earlier, tools, variables | self.format.switches.on | {"add_generation_prompt": True})
+            text = run(earlier, variables | self.format.switches.on | {"add_generation_prompt": True})
             text = text.rstrip().removesuffix(style.opening) if text.rstrip().endswith(style.opening) else text
             return Rendered(text + last["content"], ReplyStart(thinking, envelopes))
 
         marked = [*earlier, {**last, "content": last["content"] + _CUT}]
-        text, found, _ = self._run(marked, tools, variables | {"add_generation_prompt": False}).rpartition(_CUT)
+        text, found, _ = run(marked, variables | {"add_generation_prompt": False}).rpartition(_CUT)
         if not found:
             raise RequestError("the chat template leaves out the message to continue", "continue_final_message")
         before = text.removesuffix(last["content"])
@@ -122,12 +126,15 @@ class Chat:
             thinking = None
         return ReplyStart(thinking, envelopes)
 
-    def _run(self, messages: list[Message], tools: Declarations, variables: dict[str, Any]) -> str:
+    def _run(
+        self, tools: Declarations, marks: ImageMarks | None, messages: list[Message], variables: dict[str, Any]
+    ) -> str:
         use = self.format.with_tools if tools else self.format.without_tools
         refusals = []
         for given in self._attempts(use, messages, tools):
             try:
-                text = use.template.render(variables | given)
+                render = partial(_render, use.template, variables | given)
+                text = marks.render(render, given["messages"]) if marks else render(given["messages"])
             except TemplateRefusal as refusal:
                 refusals.append(self._tokenizer.shield.remove(str(refusal)))
                 if isinstance(refusal, TemplateOverrun):
@@ -176,6 +183,10 @@ class Chat:
         except OverflowError:
             message = f"the prompt would have more than {self.template.max_characters} characters"
             raise RequestError(message, "messages") from None
+
+
+def _render(template: Template, variables: dict[str, Any], messages: list[Message]) -> str:
+    return template.render(variables | {"messages": messages})
 
 
 def _author_of(message: Message) -> Author:

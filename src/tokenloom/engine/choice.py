@@ -81,7 +81,7 @@ class Choice:
         if self.phase is Phase.FINISHED:
             return None
         params = self.params
-        tokens = TokenList(self._prompt.tokens, [token.id for token in self.generator.tokens])
+        tokens = TokenList(self._prompt.keyed_tokens, [token.id for token in self.generator.tokens])
         self._num_reported = len(tokens.output)
         # Drafting takes memory in proportion to the prompt, so the others wait with it until they run.
         drafts = self.generator.propose(min_accept_prob) if self._counts_prompt else []
@@ -95,6 +95,7 @@ class Choice:
             drafts,
             dict(self._prompt.checkpoints),
             self.prompt_length + self._prompt.max_tokens,
+            self._prompt.images,
         )
 
     def begin_step(self, num_cached: int, drafts: list[int], are_from_model: bool, stats: Stats) -> None:

@@ -12,6 +12,7 @@ from tokenloom.engine.choice import Choice, Phase
 from tokenloom.engine.cost_model import StepCostModel
 from tokenloom.engine.disk_cache import DiskCache
 from tokenloom.engine.drafting.drafter import Drafter
+from tokenloom.engine.image_queue import ImageQueue, Tower
 from tokenloom.engine.request import NEXT_STATUSES, Request, RequestStatus
 from tokenloom.engine.scheduler import Scheduler, StepPlan
 from tokenloom.engine.sequence import ScheduledSequence
@@ -23,12 +24,14 @@ from tokenloom.errors import EngineError, OverloadedError, RequestError, Tokenlo
 
 log = logging.getLogger(__name__)
 
+_LEAST_ENCODING_SECONDS = 0.02  # between two steps
+
 
 class Engine:
     """Runs one model. Any thread may use the public names; all the rest belongs to the engine's own thread.
 
-    That thread owns the backend, the drafter and the memory account, and closes them when it ends. An error in a
-    choice fails that choice's request. Any other fails the engine: `failure` is set, and every request gets an error.
+    That thread owns the backend, the drafter, the tower and the account, and closes them when it ends. An error in a
+    choice or an image fails its request. Any other fails the engine: `failure` is set, and every request gets an error.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Engine:
         watchdog_seconds: float = 10.0,
         drafter: Drafter | None = None,
         disk: DiskCache | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.stats = Stats()
         self.failure: str | None = None
@@ -58,6 +62,7 @@ class Engine:
         self._owners: dict[ScheduledSequence, Request] = {}
         self._woken = threading.Event()
         account.wake_engine = self._woken.set
+        self._images = ImageQueue(tower, self.stats, self._woken.set) if tower else None
 
         self._lock = threading.RLock()  # for the four below; a finalizer may call `stop` while it is held
         self._requests: dict[Request, None] = {}  # all that have not ended
@@ -141,7 +146,9 @@ class Engine:
                     break
                 self._watchdog.expect_python()
                 self._sync_requests()
+                started = time.perf_counter()
                 has_run = self._step()
+                has_run |= self._encode_images(time.perf_counter() - started)
                 if self._drafter:
                     self._drafter.settle(set(self._scheduler.running))
                 if not has_run:
@@ -157,6 +164,8 @@ class Engine:
             held.clear()
         if self._drafter:
             self._drafter.close()
+        if self._images:
+            self._images.close()
         self._backend.close()
         self._account.close()
         if self._disk:
@@ -235,9 +244,10 @@ class Engine:
             for request in {self._owners[sequence] for sequence in self._memory.hopeless()}:
                 self._fail(request, OverloadedError("the loaded models leave too little memory for this request"))
                 self._woken.set()  # those behind it may fit
-            return bool(self._scheduler.running)  # they are being restored
+            # Those that wait for an image are woken; the others are being restored, or get their room in the next turn.
+            return any(each.ready_until > each.num_computed for each in self._scheduler.running)
         tables = [sequence.table for sequence in plan.num_scheduled_tokens]
-        step = Step(self._backend, self._drafter, self._watchdog, self.stats)
+        step = Step(self._backend, self._drafter, self._images, self._watchdog, self.stats)
         step.run(plan, self._choices)
         self._watchdog.expect_python()
         costs.record(sum(len(part.span.tokens) for part in step.parts), step.backend_seconds)
@@ -262,6 +272,20 @@ class Engine:
         if self._disk:
             self._disk.restore()
         self._watchdog.expect_python()
+        if self._images:
+            self._images.hold_back(self._scheduler.running)
+
+    def _encode_images(self, step_seconds: float) -> bool:
+        """Images get as much time as the step took, so streams go on at half speed. Returns whether there were any."""
+        if self._images is None or not self._images.has_work:
+            return False
+        self._watchdog.expect_backend()
+        failed = self._images.encode(max(step_seconds, _LEAST_ENCODING_SECONDS))
+        self._watchdog.expect_python()
+        for sequence, error in failed.items():
+            if sequence in self._owners:
+                self._fail(self._owners[sequence], error)
+        return True
 
     def _conclude(self, request: Request, parts: list[ChoiceStep], min_accept_prob: float) -> None:
         if errors := [part.error for part in parts if part.error is not None]:
@@ -275,7 +299,7 @@ class Engine:
             self._fail(request, error)
             return
         for part, result in zip(parts, results, strict=True):
-            self._scheduler.update(part.sequence, part.span.tokens, result)
+            self._scheduler.update(part.sequence, part.fed, result)
             if result.finished:
                 del request.sequences[part.choice], self._choices[part.sequence], self._owners[part.sequence]
         self._deliver(request, [part.choice for part in parts])

@@ -10,6 +10,7 @@ from tokenloom.decoding.guide import Constraints
 from tokenloom.decoding.processors import Processors
 from tokenloom.decoding.rules import TokenRules
 from tokenloom.engine.checkpoints import CheckpointReason
+from tokenloom.engine.prompt_images import PromptImages
 from tokenloom.options import Options
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -54,3 +55,9 @@ class EncodedPrompt:
     text: str = ""  # if it is to be echoed
     offsets: list[int] | None = None  # if it is to be scored: where each token begins in the text
     checkpoints: Mapping[int, CheckpointReason] = field(default_factory=dict)  # where later prompts may part from it
+    images: PromptImages | None = None
+
+    @cached_property
+    def keyed_tokens(self) -> list[int]:
+        """As the scheduler and the prefix cache have them."""
+        return self.images.keyed(self.tokens) if self.images else self.tokens

@@ -95,6 +95,7 @@ class Scheduler:
         self._fit_windows(plan)
         self._assign_drafts(plan, token_budget)
         spare_logits = self._limit_logits(plan)
+        self._keep_blocks_whole(plan)
         if self.lookahead:
             self._assign_draft_room(plan, min(token_budget - sum(plan.num_scheduled_tokens.values()), spare_logits))
         if self.cache.layout.needs_checkpoints:
@@ -137,7 +138,8 @@ class Scheduler:
         self.running.sort(key=lambda sequence: sequence.rank)
         for sequence in list(self.running):
             length = len(sequence.tokens)
-            while sequence.is_running and not self.cache.grow(sequence.table, length, sequence.num_computed + 1):
+            least_end = sequence.block_at(sequence.num_computed).stop
+            while sequence.is_running and not self.cache.grow(sequence.table, length, least_end):
                 victim = self.running[-1]
                 self._stop(victim)
                 self._enqueue(victim)
@@ -211,7 +213,7 @@ class Scheduler:
         counts = plan.num_scheduled_tokens
         prefilling = []
         for sequence in self.running:
-            if sequence.is_restoring:
+            if sequence.num_ready == 0:
                 continue
             if sequence.num_uncomputed == 1:
                 counts[sequence] = 1
@@ -220,11 +222,11 @@ class Scheduler:
         if not prefilling:
             return
         eldest = min(prefilling, key=lambda sequence: sequence.rank)
-        counts[eldest] = min(eldest.num_uncomputed, max(token_budget // 4, 1))
+        counts[eldest] = min(eldest.num_ready, max(token_budget // 4, 1))
         left = token_budget - sum(counts.values())
         for sequence in sorted(prefilling, key=lambda sequence: (sequence.priority, sequence.num_uncomputed)):
             has = counts.get(sequence, 0)
-            more = min(sequence.num_uncomputed - has, left)
+            more = min(sequence.num_ready - has, left)
             if more > 0:
                 counts[sequence] = has + more
                 left -= more
@@ -246,6 +248,27 @@ class Scheduler:
             if more > 0 and count == sequence.num_uncomputed:
                 counts[sequence] = self._reserve(sequence, count + more)
                 left -= counts[sequence] - count
+
+    def _keep_blocks_whole(self, plan: StepPlan) -> None:
+        """The rows of an image that sees all of itself cannot be cut into chunks.
+
+        A chunk that would end in one stops before it. If it begins there, it goes to the end, whatever the budget;
+        but only one does in a step, the best-ranked.
+        """
+        counts = plan.num_scheduled_tokens
+        may_overrun = True
+        for sequence in sorted((each for each in counts if each.images), key=lambda each: each.rank):
+            start = sequence.num_computed
+            block = sequence.block_at(start + counts[sequence] - 1)
+            if block.stop == start + counts[sequence]:
+                continue
+            if block.start > start:
+                counts[sequence] = block.start - start
+            elif may_overrun and self._reserve(sequence, block.stop - start) == block.stop - start:
+                counts[sequence] = block.stop - start
+                may_overrun = False
+            else:
+                del counts[sequence]
 
     def _assign_draft_room(self, plan: StepPlan, spare_rows: int) -> None:
         """In equal shares, since each further draft of a sequence is less likely to be right."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenloom.engine.checkpoints import CheckpointReason
 from tokenloom.engine.prefix_cache import PageTable
+from tokenloom.engine.prompt_images import PromptImages
 from tokenloom.engine.token_list import TokenList
 
 _NEAR = 16  # positions that are cheaper to compute again than to keep another checkpoint for
@@ -28,6 +29,8 @@ class ScheduledSequence:
     draft_tokens: list[int] = field(default_factory=list)  # what may follow the tokens
     checkpoints: dict[int, CheckpointReason] = field(default_factory=dict)  # where a later prompt may want to resume
     max_length: int = sys.maxsize  # with the whole answer
+    images: PromptImages | None = None  # their rows are negative numbers among the tokens
+    ready_until: int = sys.maxsize  # where an image begins that has yet to be encoded; the ImageQueue writes it
     is_restoring: bool = False  # its next positions are being read from disk, so it gets no rows
     num_computed: int = 0  # positions that its pages hold
     num_cached: int = 0  # positions that the prefix cache supplied when it was last admitted
@@ -55,9 +58,18 @@ class ScheduledSequence:
         return len(self.tokens) - self.num_computed
 
     @property
+    def num_ready(self) -> int:
+        """Of the uncomputed tokens, those that a step could take now."""
+        return 0 if self.is_restoring else max(min(len(self.tokens), self.ready_until) - self.num_computed, 0)
+
+    @property
     def num_valid(self) -> int:
         """Computed positions whose tokens still stand: fewer than were computed, just after a banned string."""
         return min(self.num_computed, len(self.tokens))
+
+    def block_at(self, position: int) -> range:
+        """A step has to go to the end of this range, if it has the row at this position."""
+        return self.images.block_at(position) if self.images else range(position, position + 1)
 
     def reset(self) -> None:
         """Call it once its pages have been released."""

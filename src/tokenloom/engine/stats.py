@@ -17,6 +17,7 @@ class Stats:
     forced_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
     preemptions: int = 0
     cancellations: int = 0
     step_seconds: float = 0.0

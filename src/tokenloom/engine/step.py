@@ -11,9 +11,10 @@ from tokenloom.backends.protocol import LOGIT_ROWS_AT_ONCE, Backend, Span, StepO
 from tokenloom.decoding.logits import Mask
 from tokenloom.engine.choice import Choice, Phase
 from tokenloom.engine.drafting.drafter import Drafter
+from tokenloom.engine.image_queue import ImageQueue
 from tokenloom.engine.scheduler import StepPlan
 from tokenloom.engine.sequence import ScheduledSequence
-from tokenloom.engine.spans import span_of
+from tokenloom.engine.spans import span_of, with_images
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.watchdog import Watchdog
 
@@ -25,6 +26,7 @@ class ChoiceStep:
     choice: Choice
     sequence: ScheduledSequence
     span: Span
+    fed: list[int]  # the span's tokens, as the sequence has them
     error: Exception | None = None  # what the choice raised; it gets no rows after that
     has_diverged: bool = False  # its answer has left the tokens that were fed, so their later rows are void
 
@@ -47,10 +49,13 @@ class ChoiceStep:
 class Step:
     """Runs on the engine's thread. What a choice raises is kept in its part, and only the backend's errors escape."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, watchdog: Watchdog, stats: Stats) -> None:
+    def __init__(
+        self, backend: Backend, drafter: Drafter | None, images: ImageQueue | None, watchdog: Watchdog, stats: Stats
+    ) -> None:
         self.parts: list[ChoiceStep] = []
         self.backend_seconds = 0.0
         self._backend = backend
+        self._images = images
         self._drafter = drafter
         self._watchdog = watchdog
         self._stats = stats
@@ -88,9 +93,11 @@ class Step:
         known = sequence.tokens.slice(start, start + count)
         drafts = model_drafts or sequence.draft_tokens[: count - len(known)]
         wanted = max(start + len(known) + len(drafts) - sequence.wanted_from, 0)
-        part = ChoiceStep(
-            choice, sequence, span_of(sequence.table, known + drafts, start, wanted, choice.params.lora_id)
-        )
+        fed = known + drafts
+        span = span_of(sequence.table, fed, start, wanted, choice.params.lora_id)
+        if sequence.images and self._images:
+            span = with_images(span, sequence.images, self._images.rows_for(sequence, start, start + len(fed)))
+        part = ChoiceStep(choice, sequence, span, fed)
         try:
             self._backend.traits.check(part.span)
             choice.begin_step(sequence.num_cached, drafts, bool(model_drafts), self._stats)

@@ -127,6 +127,7 @@ class Checkpoint:
     unknown_gguf_keys: tuple[str, ...] = ()  # of its architecture, so they may well change the arithmetic
     foreign_tokenizer: str = ""  # the kind of tokenizer, if it is one that only libllama can run
     wanted_context: int | None = None  # some models rotate differently when a long context is asked for
+    projectors: Callable[[], Sequence[Path]] = tuple  # gets the mmproj files that may be its own, the likeliest first
 
     def with_config(self, defaults: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> "Checkpoint":
         return replace(self, config={**defaults, **self.config, **(overrides or {})})

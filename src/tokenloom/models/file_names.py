@@ -7,6 +7,7 @@ PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE
 # As in llama.cpp, the case counts: a model that has its MTP head inside is often called Model-MTP-Q8_0.
 _COMPANIONS = re.compile(r"(?i:mmproj)|mtp-|eagle3-|dflash-|dspark-")
 _QUANT = re.compile(r"q\d_|f16|fp4", re.IGNORECASE)
+_PROJECTOR_TYPES = ("f16", "bf16", "q8_0", "f32")  # our own 8 bits, made from 16, are closer than a file's
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 
 
@@ -44,6 +45,23 @@ def choose_gguf(names: Iterable[str], quant: str | None, accepts_mtp: bool = Fal
     tagged = (name for pattern in patterns for name in models if re.search(pattern, name, re.IGNORECASE))
     chosen = next(iter(named), None) or next(tagged, None if quant else next(iter(models), None))
     return [name for name in firsts if chosen and PART.sub("", name) == PART.sub("", chosen)]
+
+
+def projectors_for(model: str, names: Iterable[str]) -> list[str]:
+    """The mmproj files, the likeliest first: by the words that each shares with the model's name, then by type."""
+
+    def rank(name: str) -> tuple[int, int, str]:
+        words = _words(name.rpartition("/")[2])
+        kind = min(
+            (_PROJECTOR_TYPES.index(word) for word in words & set(_PROJECTOR_TYPES)), default=len(_PROJECTOR_TYPES)
+        )
+        return -len((words & _words(model)) - set(_PROJECTOR_TYPES)), kind, name
+
+    return sorted((name for name in _first_parts(names) if "mmproj" in name.rpartition("/")[2].lower()), key=rank)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"q8_0|[a-z\d]+", name.lower()))
 
 
 def _first_parts(names: Iterable[str]) -> list[str]:

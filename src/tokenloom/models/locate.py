@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.file_names import all_parts, choose_gguf
+from tokenloom.models.file_names import all_parts, choose_gguf, projectors_for
 from tokenloom.models.folder import open_weights, read_folder, read_templates
 from tokenloom.models.hub.names import parse_hub_name
 from tokenloom.models.ollama import describe_store, find_manifest, read_ollama
@@ -48,7 +49,8 @@ def open_checkpoint(model: str, wanted: Wanted = _ANY) -> Checkpoint:
 
     if not model.endswith(path.name):
         log.info("%s is the file %s", model, path.name)
-    return read_gguf(model, [WeightFile(path.with_name(name)) for name in all_parts(path.name)])
+    checkpoint = read_gguf(model, [WeightFile(path.with_name(name)) for name in all_parts(path.name)])
+    return replace(checkpoint, projectors=partial(_projectors, model, path))
 
 
 def locate(model: str, wanted: Wanted = _ANY) -> Path:
@@ -79,6 +81,21 @@ def hub_templates(source: str) -> dict[str, str] | None:
     if "default" not in templates:
         raise SetupError(f"--chat-template: {source} has none")
     return templates
+
+
+def _projectors(model: str, path: Path) -> list[Path]:
+    """Those beside a GGUF file. Where each quantization has a subfolder, they are one folder up."""
+    is_local = os.path.exists(os.path.expanduser(model))
+    if not is_local and (name := parse_hub_name(model)):
+        from tokenloom.models.hub.repository import HubModel
+
+        return HubModel(model, name).projectors(path)
+    folders = [path.parent, path.absolute().parent.parent]
+    beside = (
+        [folder / name for name in projectors_for(path.name, (file.name for file in folder.glob("*.gguf")))]
+        for folder in folders
+    )
+    return next(filter(None, beside), [])
 
 
 def _on_disk(model: str, wanted: Wanted) -> Path | None:

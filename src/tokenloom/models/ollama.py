@@ -78,7 +78,8 @@ def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpo
     if unused := sorted(parameters.keys() - set(_OPTIONS)):
         log.info("These parameters of the Modelfile have no effect here: %s", " ".join(unused))
     options = {key: value for key, value in parameters.items() if key in _OPTIONS}
-    return replace(checkpoint, options=options, template_prelude=_prelude(name, blobs))
+    projectors = [blobs["projector"]] if "projector" in blobs else []
+    return replace(checkpoint, options=options, projectors=lambda: projectors, template_prelude=_prelude(name, blobs))
 
 
 def _manifests() -> list[Path]:

@@ -10,13 +10,16 @@ _TEXT_MODELS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "lfm2_vl": "lfm2",
     "lfm3_vl": "lfm3",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 _ENCODERS = {"visual", "vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"}
+_ENCODERS |= {"vision_model", "vision_embedder", "connector"}
 
 
 def is_in_encoder(name: str) -> bool:
@@ -27,7 +30,7 @@ def is_in_encoder(name: str) -> bool:
 def plain_name(name: str) -> str:
     """A tensor's name as a text model by itself has it. Adapters are trained under either."""
     name = re.sub(r"^(model\.)?language_model\.(?=model\.|lm_head\.)", "", name)
-    return re.sub(r"^((model\.)?language_model|backbone)\.", "model.", name)
+    return re.sub(r"^((model\.)?language_model|model\.text_model|backbone)\.", "model.", name)
 
 
 def text_model(model: Checkpoint) -> Checkpoint:

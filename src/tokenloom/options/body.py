@@ -33,6 +33,10 @@ class Body:
         self._inner: list[Body] = []
         self._dropped: list[str] = []
 
+    @property
+    def own_path(self) -> str:
+        return self._path
+
     def path(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
 

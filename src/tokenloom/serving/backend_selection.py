@@ -20,6 +20,9 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Graph, RoPE
 from tokenloom.models.lora import LoraAdapter, with_lora
 from tokenloom.models.rope import BATCH_DEPENDENT_TYPES, rope_types
+from tokenloom.models.vision import with_images
+from tokenloom.models.vision.idefics3 import Idefics3
+from tokenloom.models.vision.model import VisionModel
 from tokenloom.serving.cache_folders import packed_file
 from tokenloom.serving.settings import EngineSettings
 
@@ -56,14 +59,19 @@ def check_before_download(checkpoint: Checkpoint, settings: EngineSettings) -> N
     current_runtime().memory.check_fits_alone(checkpoint.name, plan.weight_bytes, plan.advise)
 
 
+def runs_natively(checkpoint: Checkpoint, settings: EngineSettings) -> bool:
+    return _choose(checkpoint, settings)[0] == "native"
+
+
 def plan_backend(
     checkpoint: Checkpoint,
     loras: Sequence[LoraAdapter],
     settings: EngineSettings,
     weight_folder: CacheFolder | None = None,
     mtp_file: Checkpoint | None = None,
+    vision: VisionModel | None = None,
 ) -> BackendPlan:
-    """`mtp_file` has the model's MTP head, if that is apart from the model."""
+    """`mtp_file` has the model's MTP head, if that is apart from the model. `vision` is for the native backend."""
     kind, reason = _choose(checkpoint, settings)
     if idle := [name for name, users in _USED_BY.items() if kind not in users and name in settings.model_fields_set]:
         log.info("These flags have no effect on this backend: %s", " ".join(f"--{n.replace('_', '-')}" for n in idle))
@@ -71,6 +79,7 @@ def plan_backend(
         graph = _with_drafting_head(_native_graph(checkpoint), checkpoint, settings, mtp_file)
         for lora_id, lora in enumerate(loras, 1):
             graph = with_lora(graph, lora, lora_id)
+        graph = with_images(graph, vision) if vision else graph
         rotates = any(isinstance(op, RoPE) for op in graph.operations)
         if checkpoint.is_gguf and rotates and "rope_theta" not in checkpoint.config:
             log.warning("%s does not state its RoPE base, so the usual one for its family is used", checkpoint.name)
@@ -197,13 +206,15 @@ def _choose(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[str, str]
         return other, str(error)
     if settings.device not in (None, "cpu") and other == "torch":
         return other, f"--device is {settings.device}"
-    wants_native = settings.lora or settings.quantization or settings.device == "cpu" or settings.n_gpu_layers == 0
+    is_for_images = settings.mmproj or checkpoint.config.get("model_type") in Idefics3.model_types
+    needs_native = settings.lora or settings.quantization or is_for_images
+    wants_native = needs_native or settings.device == "cpu" or settings.n_gpu_layers == 0
     torch_refuses = other == "torch" and (
         _origin(checkpoint) or graph.is_recurrent or rope_types(checkpoint.config) & BATCH_DEPENDENT_TYPES
     )
     if not wants_native and not torch_refuses and _has_gpu(other):
         return other, "there is a GPU"
-    if other == "llamacpp" and not (settings.lora or settings.quantization) and find_spec("llama_cpp"):
+    if other == "llamacpp" and not needs_native and find_spec("llama_cpp"):
         size = packed_bytes(choose_formats(graph, "none"))
         if _file_bytes(checkpoint) <= current_runtime().memory.room_alone() < size:
             return other, f"natively its weights would take {size / 1e9:.1f} GB, which do not fit"

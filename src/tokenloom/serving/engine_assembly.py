@@ -10,6 +10,7 @@ from tokenloom.engine.disk_cache import DiskCache
 from tokenloom.engine.drafting.draft_model import DraftModel
 from tokenloom.engine.drafting.drafter import Drafter
 from tokenloom.engine.drafting.mtp import MtpHead
+from tokenloom.engine.image_queue import Tower
 from tokenloom.engine.loop import Engine
 from tokenloom.engine.prefix_cache import PrefixCache
 from tokenloom.engine.scheduler import Scheduler
@@ -42,6 +43,7 @@ def start_engine(
     account: MemoryAccount,
     draft_model: DraftModel | None = None,
     stored: StoredPages | None = None,
+    tower: Tower | None = None,
 ) -> Engine:
     """The engine closes them all when it ends."""
     traits = backend.traits
@@ -51,7 +53,7 @@ def start_engine(
     drafter = Drafter(source, cost_model, StepCostModel()) if source else None
     disk = DiskCache(*stored, cast(PagedBackend, backend), scheduler) if stored else None
     engine = Engine(
-        backend, scheduler, cost_model, account, settings.max_queue, settings.watchdog_seconds, drafter, disk
+        backend, scheduler, cost_model, account, settings.max_queue, settings.watchdog_seconds, drafter, disk, tower
     )
     if draft_model:
         draft_model.account.wake_engine = account.wake_engine

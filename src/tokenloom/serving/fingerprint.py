@@ -20,6 +20,7 @@ from tokenloom.serving.settings import EngineSettings
 _LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "regex", "tokenizers")
 # Threads, kernels, batch and cache sizes and drafts are left out, since they change no bit on the native backend.
 _SETTINGS = {"max_output_tokens", "max_total_logprobs", "tool_call_parser", "reasoning_parser", "defaults"}
+_SETTINGS |= {"image_max_tokens"}
 
 
 def system_fingerprint(

@@ -21,6 +21,7 @@ from tokenloom.options import Options
 from tokenloom.serving import validation
 from tokenloom.serving.constraint_builder import BuiltConstraints, ConstraintBuilder
 from tokenloom.serving.constructor_slots import ConstructorSlots
+from tokenloom.serving.images import ImageProcessor
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.resume_points import ResumePoints
@@ -44,16 +45,17 @@ class InputProcessor:
         self,
         tokenizer: Tokenizer,
         chat: Chat | None,
+        images: ImageProcessor,
         traits: Traits,
         settings: EngineSettings,
         processors: Mapping[str, ProcessorKind],
         defaults: Options,
     ) -> None:
-        self.prompts = PromptBuilder(tokenizer, chat, traits.context, settings.max_messages)
+        self.prompts = PromptBuilder(tokenizer, chat, images, traits.context, settings.max_messages)
         self.constructor_slots = ConstructorSlots(settings.watchdog_seconds)
         compiler = GrammarCompiler(tokenizer, settings.max_grammar_size, settings.max_grammar_seconds)
         self._constraints = ConstraintBuilder(tokenizer, chat, compiler)
-        self._resume_points = ResumePoints(tokenizer, chat) if traits.cache.needs_checkpoints else None
+        self._resume_points = ResumePoints(tokenizer, chat, images) if traits.cache.needs_checkpoints else None
         self._kernels = LogitKernels.on(choose_instruction_set(settings.kernels))
         self._tokenizer = tokenizer
         self._chat = chat
@@ -73,8 +75,9 @@ class InputProcessor:
         built = []
         for item in inputs:
             cancellation.check()
-            built.append(self.prompts.build(item, options))
+            built.append(self.prompts.build(item, options, owner))
         ignored = validation.unusable_options(options, self._defaults, chat)
+        ignored += [name for each in built if each.shown for name in each.shown.ignored]
         if options.prediction and not self._may_speculate(options):
             ignored.append("prediction")
         caps = validation.answer_caps(
@@ -100,8 +103,8 @@ class InputProcessor:
             num_echoed += len(text) * options.n
             validation.check_echo(num_echoed)
             offsets = None if options.prompt_alternatives is None else self.prompts.offsets_of(item, each.tokens)
-            checkpoints = self._resume_points.find(item, each.tokens, options) if self._resume_points else {}
-            prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets, checkpoints))
+            checkpoints = self._resume_points.find(each, options) if self._resume_points else {}
+            prompts.append(EncodedPrompt(params[key], each.tokens, cap, text, offsets, checkpoints, each.images))
         guard = self.constructor_slots.take if options.logits_processors else nullcontext
         request = Request(prompts, self._settings.max_num_seqs, guard)
         return Prepared(request, tuple(dict.fromkeys(ignored)), len(built[0].tokens))

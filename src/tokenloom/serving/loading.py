@@ -3,9 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.machine import return_freed_memory
 from tokenloom.backends.native import choose_instruction_set
-from tokenloom.backends.protocol import Backend, Capacity
+from tokenloom.backends.protocol import Backend, Capacity, Traits
 from tokenloom.backends.runtime import current_runtime
+from tokenloom.backends.vision_tower import VisionTower
 from tokenloom.backends.weight_cache import remembered_digest
 from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
@@ -24,6 +26,7 @@ from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.engine.drafting.draft_model import DraftModel
 from tokenloom.errors import RequestError, SetupError, TooLargeError, UnsupportedError
 from tokenloom.files import read_text
+from tokenloom.media.loader import ImageLimits, ImageLoader
 from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.locate import Wanted, hub_templates, locate_lora, open_checkpoint
@@ -36,10 +39,12 @@ from tokenloom.serving.cache_folders import prefix_folder, weight_folder
 from tokenloom.serving.draft_loading import DraftLoader
 from tokenloom.serving.engine_assembly import StoredPages, start_engine
 from tokenloom.serving.fingerprint import page_identity, system_fingerprint
+from tokenloom.serving.images import ImageProcessor
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.model import Model
 from tokenloom.serving.retrieval_loading import RetrievalLoader
 from tokenloom.serving.settings import EngineSettings
+from tokenloom.serving.vision_loading import VisionLoader, find_vision
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, TokenizerFile
@@ -99,48 +104,100 @@ class ModelLoader:
         self._weight_folder = weight_folder(settings)
         draft = _open_draft(settings)
         self._mtp_file = draft if draft and is_only_mtp(draft) else None
-        self._backend_plan = plan_backend(checkpoint, self._loras, settings, self._weight_folder, self._mtp_file)
+        self._tokenizer_file = TokenizerFile(checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens)
+        self._image_loader = ImageLoader(
+            ImageLimits(settings.max_image_bytes, settings.max_image_pixels, settings.allowed_media_domains)
+        )
+        self._vision: VisionLoader | None = None
+        self._why_blind = ""  # for the error about an image
+        with self._text_only_if_it_fails():
+            self._vision = find_vision(checkpoint, self._tokenizer_file, settings, self._weight_folder)
+        self._backend_plan = plan_backend(
+            checkpoint,
+            self._loras,
+            settings,
+            self._weight_folder,
+            self._mtp_file,
+            self._vision.model if self._vision else None,
+        )
         self._draft = None
         if draft is not None and self._mtp_file is None:
             self._draft = DraftLoader(draft, checkpoint, settings, self._weight_folder)
-        self._tokenizer_file = TokenizerFile(checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens)
         self._chat_format = None
         if templates:
             parsers = (settings.tool_call_parser, settings.reasoning_parser)
             self._chat_format = detect_chat_format(templates, self._tokenizer_file, *parsers)
         self.weight_bytes = self._backend_plan.weight_bytes + (self._draft.weight_bytes if self._draft else 0)
-        current_runtime().memory.check_fits_alone(checkpoint.name, self.weight_bytes, self._backend_plan.advise)
+        ledger = current_runtime().memory
+        ledger.check_fits_alone(checkpoint.name, self.weight_bytes, self._backend_plan.advise)
+        if self._vision is not None:
+            with self._text_only_if_it_fails():
+                ledger.check_fits_alone(
+                    f"{checkpoint.name} with its vision tower", self.weight_bytes + self._vision.weight_bytes
+                )
+                self.weight_bytes += self._vision.weight_bytes
 
     def load(self, progress: Progress = lambda share: None) -> Model:
         settings = self._settings
         ledger = current_runtime().memory
+        vision = self._vision
         capacity = Capacity(
             settings.max_model_len, settings.max_num_seqs, settings.kv_cache_tokens, kv_types=settings.kv_types
         )
-        own_share = self._backend_plan.weight_bytes / max(self.weight_bytes, 1) if self._draft else 1.0
+        draft_bytes = self._draft.weight_bytes if self._draft else 0
+        of_draft, of_tower, of_backend = _shares(
+            progress, draft_bytes, vision.tower_bytes if vision else 0, self._backend_plan.weight_bytes
+        )
         with ExitStack() as unless_loaded:
-            account = ledger.open(self._checkpoint.name, self._backend_plan.weight_bytes)
+            account = ledger.open(self._checkpoint.name, self.weight_bytes - draft_bytes)
             unless_loaded.enter_context(closing(account))
             draft_model = None
             if self._draft is not None:  # first, so that the served model's cache is sized for what is left
-                draft_model = self._draft.load(capacity, lambda share: progress(share * (1 - own_share)))
+                draft_model = self._draft.load(capacity, of_draft)
                 unless_loaded.enter_context(closing(draft_model))
+            tower = vision.load(of_tower) if vision else None
             capacity = replace(capacity, cache_bytes=ledger.cache_budget, num_models=len(ledger.accounts))
-            backend = self._backend_plan.open(capacity, lambda share: progress(1 - (1 - share) * own_share))
+            backend = self._backend_plan.open(
+                replace(capacity, max_block=vision.block_tokens if vision else 0), of_backend
+            )
             unless_loaded.enter_context(closing(backend))
-            account.finish_loading(backend.traits)
-            model = self._assemble(backend, account, draft_model)
+            traits = backend.traits
+            if vision and tower:
+                numerics = f"{traits.numerics} {vision.identity()}"
+                traits = replace(traits, numerics=numerics, mapped_bytes=traits.mapped_bytes + tower.mapped_bytes)
+            account.finish_loading(traits)
+            model = self._assemble(backend, traits, account, draft_model, tower)
             unless_loaded.pop_all()  # the engine closes them now
         return_freed_memory()
         return model
 
-    def _assemble(self, backend: Backend, account: MemoryAccount, draft_model: DraftModel | None) -> Model:
+    @contextmanager
+    def _text_only_if_it_fails(self) -> Iterator[None]:
+        """A model that cannot see is still of use, unless the operator has named the file that it is to see with."""
+        try:
+            yield
+        except SetupError as error:
+            if self._settings.mmproj and self._settings.vision:
+                raise SetupError(f"--mmproj: {error}") from None
+            log.log(logging.WARNING if self._settings.vision else logging.INFO, "The model reads only text: %s", error)
+            self._vision = None
+            self._why_blind = "; the server's log says why its vision tower is not loaded"
+
+    def _assemble(
+        self,
+        backend: Backend,
+        traits: Traits,
+        account: MemoryAccount,
+        draft_model: DraftModel | None,
+        tower: VisionTower | None,
+    ) -> Model:
         settings = self._settings
         checkpoint = self._checkpoint
-        traits = backend.traits
         tokenizer = self._tokenizer(traits.vocab_size)
         chat = Chat(self._chat_format, tokenizer, _chat_bos(checkpoint, tokenizer)) if self._chat_format else None
-        inputs = InputProcessor(tokenizer, chat, traits, settings, self._processors, Options(**self._defaults))
+        vision = self._vision.model if self._vision else None
+        images = ImageProcessor(vision, self._why_blind, self._image_loader, tokenizer, settings, traits.context)
+        inputs = InputProcessor(tokenizer, chat, images, traits, settings, self._processors, Options(**self._defaults))
         digests = self._digests(checkpoint)
         stored = None
         if self._prefix_folder is not None and traits.stores_pages:
@@ -176,7 +233,7 @@ class ModelLoader:
             defaults=self._defaults,
             fingerprint=fingerprint,
             input_processor=inputs,
-            engine=start_engine(backend, settings, account, draft_model, stored),
+            engine=start_engine(backend, settings, account, draft_model, stored, tower),
         )
 
     def _digests(self, checkpoint: Checkpoint) -> list[str]:
@@ -189,6 +246,16 @@ class ModelLoader:
         from tokenloom.backends.llamacpp_tokenizer import LlamaCppTokenizer
 
         return LlamaCppTokenizer(self._checkpoint, self._tokenizer_file, reply)
+
+
+def _shares(progress: Progress, *sizes: int) -> list[Progress]:
+    """For parts of these sizes, which are loaded in this order."""
+    sizes = (*sizes[:-1], max(sizes[-1], 1))
+
+    def report(index: int, share: float) -> None:
+        progress((sum(sizes[:index]) + share * sizes[index]) / sum(sizes))
+
+    return [partial(report, index) for index in range(len(sizes))]
 
 
 def _task(checkpoint: Checkpoint, settings: EngineSettings) -> Task:

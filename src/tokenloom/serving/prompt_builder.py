@@ -1,12 +1,16 @@
 """From a caller's input to the tokens of a prompt."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tokenloom.chat.layout import ReplyStart
 from tokenloom.chat.renderer import Chat, Rendered
 from tokenloom.decoding.rules import check_tokens
+from tokenloom.engine.prompt_images import PromptImages
 from tokenloom.errors import RequestError
 from tokenloom.options import Options
+from tokenloom.serving.images import ImageProcessor, Shown, TooManyImageTokens
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -20,23 +24,32 @@ class BuiltPrompt:
     tokens: list[int]
     start: ReplyStart = field(default_factory=ReplyStart)
     begun: str = ""  # the message that the answer continues
+    shown: Shown | None = None  # the conversation, if it is one
+    images: PromptImages | None = None
 
 
 class PromptBuilder:
     """Any thread may use it. It raises a RequestError for an input that gives no usable prompt."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: Chat | None, context: int, max_messages: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, chat: Chat | None, images: ImageProcessor, context: int, max_messages: int
+    ) -> None:
+        self.images = images
         self._tokenizer = tokenizer
         self._chat = chat
         self._context = context
         self._max_messages = max_messages
 
-    def build(self, item: Conversation | RawPrompt, options: Options) -> BuiltPrompt:
+    def build(self, item: Conversation | RawPrompt, options: Options, owner: Hashable = None) -> BuiltPrompt:
         if isinstance(item, Conversation):
-            rendered = self.render(item, options)
+            try:
+                rendered, shown = self.render(item, options, owner, self._context)
+            except TooManyImageTokens as error:
+                raise self._too_long(f"at least {error}", item.param) from None
             self.check_might_fit(self._tokenizer.shield.remove(rendered.text), item.param)
             begun = item.messages[-1]["content"] if options.continue_final_message else ""
-            prompt = BuiltPrompt(self._tokenizer.encode_shielded(rendered.text), rendered.start, begun)
+            tokens, images = self.images.encode(rendered.text, shown)
+            prompt = BuiltPrompt(tokens, rendered.start, begun, shown, images)
         elif isinstance(item.content, str):
             self.check_might_fit(item.content, item.param)
             prompt = BuiltPrompt(self._tokenizer.encode(item.content, item.add_special_tokens))
@@ -50,13 +63,17 @@ class PromptBuilder:
             raise self._too_long(str(len(prompt.tokens)), item.param)
         return prompt
 
-    def render(self, conversation: Conversation, options: Options) -> Rendered:
+    def render(
+        self, conversation: Conversation, options: Options, owner: Hashable, max_image_tokens: float = math.inf
+    ) -> tuple[Rendered, Shown]:
+        """`images.encode` makes tokens of the two."""
         if self._chat is None:
             message = "this model has no chat template: use /v1/completions, or start the server with --chat-template"
             raise RequestError(message, conversation.param)
         if len(conversation.messages) > self._max_messages:
             raise RequestError(f"there are more than {self._max_messages} messages", conversation.param)
-        return self._chat.render(conversation.messages, options)
+        shown = self.images.show(conversation, owner, max_image_tokens)
+        return self._chat.render(shown.messages, options, shown.marks), shown
 
     def check_might_fit(self, text: str, param: str) -> None:
         """Spares the tokenizer a long text that cannot fit. Call it before tokenizing a text of unknown size."""

@@ -16,7 +16,7 @@ from tokenloom.api.responses.output import OutputItems
 from tokenloom.api.responses.reading import TOOLS_ROLE, Toolbox, add_items
 from tokenloom.api.responses.store import ResponseStore, Turn, response_of
 from tokenloom.api.service import Call
-from tokenloom.api.tokens import about_model, count_prompt_tokens
+from tokenloom.api.tokens import about_model, conversation_tokens
 from tokenloom.api.wire import (
     Endpoint,
     ProtocolAdapter,
@@ -52,6 +52,8 @@ class ResponsesAdapter(ProtocolAdapter):
         instructions = body.optional("instructions", str)
         self._previous = store.get(call.owner, previous, "previous_response_id").turn if previous else None
         self._messages: list[Message] = self._previous.conversation() if self._previous else []
+        for image in (image for message in self._messages for image in message.get("images", ())):
+            image |= {"param": "previous_response_id", "is_required": False}
         self._num_earlier = len(self._messages)
         self._last_earlier = dump(self._messages[-1:])
         self._toolbox = toolbox = Toolbox()
@@ -193,7 +195,7 @@ class _ItemFinder:
 async def _input_tokens(call: Call) -> Json:
     def count(body: Body, model: Model) -> Json:
         adapter = ResponsesAdapter(body, model, call)
-        return {"object": "response.input_tokens", "input_tokens": count_prompt_tokens(adapter, model)}
+        return {"object": "response.input_tokens", "input_tokens": len(conversation_tokens(body, model, adapter))}
 
     return await about_model(count)(call)
 

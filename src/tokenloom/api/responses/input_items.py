@@ -7,6 +7,7 @@ from tokenloom.api.bodies import Json
 from tokenloom.api.responses.output import ID_PREFIXES
 from tokenloom.api.responses.reading import TOOLS_ROLE, Toolbox
 from tokenloom.api.responses.store import Stored, item_id
+from tokenloom.chat.content import split_at_images
 from tokenloom.chat.messages import Message
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
@@ -59,9 +60,13 @@ def _items_of(message: Message, toolbox: Toolbox, custom_calls: set[str]) -> Ite
     elif role == "tool":
         call_id = message.get("tool_call_id", "")
         kind = "custom_tool_call_output" if call_id in custom_calls else "function_call_output"
-        yield {"type": kind, "call_id": call_id, "output": message["content"]}
+        yield {
+            "type": kind,
+            "call_id": call_id,
+            "output": _parts_of(message) if "images" in message else message["content"],
+        }
     elif role != "assistant":
-        yield {"type": "message", "role": role, "content": [{"type": "input_text", "text": message["content"]}]}
+        yield {"type": "message", "role": role, "content": _parts_of(message)}
     else:
         if thought := message.get("reasoning_content"):
             yield {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]}
@@ -76,3 +81,12 @@ def _items_of(message: Message, toolbox: Toolbox, custom_calls: set[str]) -> Ite
         else:
             custom_calls.add(call["id"])
             yield identity | {"input": arguments.get("input", "")}
+
+
+def _parts_of(message: Message) -> list[Json]:
+    return [
+        {"type": "input_text", "text": piece}
+        if isinstance(piece, str)
+        else {"type": "input_image", "image_url": piece["source"], "detail": piece["detail"]}
+        for piece in split_at_images(message) or [""]
+    ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.api.bodies import Json
-from tokenloom.chat.messages import Message, last_question, read_content, read_role, tool_call
+from tokenloom.chat.messages import Message, last_question, read_content, read_role, read_text, tool_call
 from tokenloom.options import Body, Tool
 from tokenloom.options.tools import ToolList, check_name, flat_name, read_custom_tool, read_tool
 
@@ -59,9 +59,9 @@ def add_items(
         item.accept(_BOOKKEEPING)
         kind = item.optional("type", str) or "message"
         if kind == "message" and (role := read_role(item)) != "assistant":
-            messages.append({"role": role, "content": read_content(item, is_question=item is question)})
+            messages.append({"role": role, **read_content(item, is_question=item is question).fields()})
         elif kind == "message":
-            _turn(messages, "content", "tool_calls")["content"] = read_content(item)
+            _turn(messages, "content", "tool_calls")["content"] = read_text(item)
         elif kind == "reasoning":
             _add_reasoning(messages, item)
         elif kind in ("function_call", "custom_tool_call"):
@@ -75,7 +75,7 @@ def add_items(
         elif kind in ("function_call_output", "custom_tool_call_output"):
             names = {"tool_call_id": item.optional("call_id", str), "name": item.optional("name", str)}
             given = {key: value for key, value in names.items() if value}
-            messages.append({"role": "tool", **given, "content": read_content(item, "output")})
+            messages.append({"role": "tool", **given, **read_content(item, "output").fields()})
         elif kind in ("additional_tools", "tool_search_output"):
             item.accept(("role", "call_id", "execution"))
             for tool in item.each("tools", lenient=True):

@@ -97,8 +97,8 @@ class DraftModel:
         return DraftRows(wanted, output, sum(len(span.tokens) for span in spans.values()))
 
     def _within_vocabulary(self, span: Span) -> Span:
-        """The served model may have a few tokens more. Any stand-in will do, since a guess may be wrong anyway."""
-        return span._replace(tokens=[token if token < self._traits.vocab_size else 0 for token in span.tokens])
+        """The served model may have a few tokens more, and images. Any stand-in will do for a mere guess."""
+        return span._replace(tokens=[token if 0 <= token < self._traits.vocab_size else 0 for token in span.tokens])
 
     def _shadow_of(self, sequence: ScheduledSequence) -> _Shadow:
         if sequence not in self._shadows:

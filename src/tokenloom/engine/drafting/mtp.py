@@ -66,7 +66,9 @@ class MtpHead:
             self._latest[sequence] = _HiddenRows(
                 span.start + len(span.tokens) - count, hidden[first - count : first].copy()
             )
-        self._backend.forward_mtp([span._replace(wanted=0) for span in spans.values()], previous)
+        # Of an image it learns through the hidden states, and it counts positions as if all were text.
+        plain = [span._replace(wanted=0, rope_positions=(), blocks=(), images=()) for span in spans.values()]
+        self._backend.forward_mtp(plain, previous)
 
     def settle(self, running: Collection[ScheduledSequence]) -> None:
         self._guessing = {}

@@ -17,7 +17,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenloom.errors import SetupError, TooLargeError
 from tokenloom.files import read_json
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.file_names import PART, all_parts, choose_gguf, gguf_models
+from tokenloom.models.file_names import PART, all_parts, choose_gguf, gguf_models, projectors_for
 from tokenloom.models.folder import INDEX, SMALL_FILES, list_tensors, read_folder, weight_names
 from tokenloom.models.hub.errors import NotOnHubError, hub_errors, other_branches
 from tokenloom.models.hub.names import HubName
@@ -76,6 +76,20 @@ class HubModel:
                 raise
             log.warning("Using %s, which may not be all that the hub has. %s", usable, error)
             return usable
+
+    def projectors(self, model: Path) -> list[Path]:
+        """The mmproj files of this GGUF file's commit that the cache has. If it has none, the likeliest is fetched."""
+        snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
+        if present := projectors_for(model.name, _files_in(snapshot)):
+            return [snapshot / name for name in present]
+        try:
+            tree = hub.get_cached_repo_tree(self._name.repository, revision=snapshot.name)
+        except errors.CachedRepoTreeNotFoundError:
+            return []
+        listing = {file.path: file.size for file in tree}
+        self._name = replace(self._name, revision=snapshot.name)
+        with hub_errors(self._shown, self._name):
+            return [self._fetch([name], listing) / name for name in projectors_for(model.name, listing)[:1]]
 
     def some_files(self, wanted: list[str]) -> Path:
         """The folder, with the files that fit these patterns. It is the cache's as it is if the hub is out of reach."""

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import families, models
+from support import families, models, vision
 from support.gguf_files import write_gguf
 from support.server import ROOT, serving
 from support.tiny import write_model
@@ -64,6 +64,13 @@ def tiny_family(tmp_path_factory):
     """From a name in `families.FAMILIES` to that model's folder, and transformers' logits."""
     root = tmp_path_factory.mktemp("families")
     return lambda family: families.tiny(family, root)
+
+
+@pytest.fixture(scope="session")
+def seeing_family(tmp_path_factory):
+    """From a name in `vision.SEEING` to that model's folder."""
+    root = tmp_path_factory.mktemp("seeing")
+    return lambda name: vision.tiny(name, root)
 
 
 @pytest.fixture(scope="session")

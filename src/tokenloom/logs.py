@@ -6,6 +6,7 @@ import logging
 import queue
 import sys
 import threading
+import warnings
 from datetime import UTC, datetime
 
 _MOST_UNWRITTEN = 10_000  # lines
@@ -61,6 +62,7 @@ class _BackgroundHandler(logging.Handler):
 def set_up_logging(level: str, as_json: bool) -> None:
     """A program that has set up logging by itself keeps its own handlers."""
     logging.getLogger("tokenloom").setLevel(level.upper())
+    warnings.filterwarnings("ignore", module="PIL")  # they are about a client's file, and the client gets the error
     if logging.getLogger().handlers:
         return
     handler = _BackgroundHandler()

@@ -20,6 +20,7 @@ from tokenloom.engine.prefix_cache import PrefixCache
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.events import Finish, Prompt
 from tokenloom.options import Options
+from tokenloom.serving.images import ImageProcessor
 from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.settings import EngineSettings
@@ -93,11 +94,14 @@ class FakeBackend:
         for span in spans:
             if not self.traits.supports_rollback:
                 self.begin_recurrent(span)
+            assert all(end <= span.start + len(span.tokens) for _, end in span.blocks), "a span ends inside a block"
+            seen = {position: int(row[0]) for start, rows in span.images for position, row in enumerate(rows, start)}
             for position, token in enumerate(span.tokens, span.start):
                 index, slot = divmod(position, layout.page_tokens)
-                self.page(span.pages[index])[slot] = position * len(PIECES) + token
+                entry = (position + 1000 * seen.get(position, 0)) * len(PIECES) + token
+                self.page(span.pages[index])[slot] = entry
                 if layout.window:
-                    self.page(span.window_pages[index], PageKind.WINDOW)[slot] = position * len(PIECES) + token
+                    self.page(span.window_pages[index], PageKind.WINDOW)[slot] = entry
         for span in spans:
             end = span.start + len(span.tokens)
             held = [entry for page in span.pages for entry in self.page(page)]
@@ -175,10 +179,14 @@ class FakeMtp:
         return FakeOutput(rows, hidden)
 
 
-def cache_layout(page_tokens=4, pages=1000, window=0, window_pages=1000, states=0, window_bytes=1, state_bytes=1):
+def cache_layout(
+    page_tokens=4, pages=1000, window=0, window_pages=1000, states=0, window_bytes=1, state_bytes=1, max_block=0
+):
     windows = PoolSize(window_pages, window_bytes) if window else PoolSize()
     state_pool = PoolSize(states, state_bytes) if states else PoolSize()
-    return CacheLayout(page_tokens, PoolSize(pages, 1), windows, state_pool, window, max_rollback=3)
+    return CacheLayout(
+        page_tokens, PoolSize(pages, 1), windows, state_pool, window, max_rollback=3, max_block=max_block
+    )
 
 
 class FixedCostModel:
@@ -217,6 +225,7 @@ class Rig:
         disk_bytes=10**9,
         identity="fake",
         share_prefix_cache=False,
+        tower=None,
         **cache,
     ):
         """`draft` is "mtp", or the share of a draft model's rows that are wrong. `disk` is a folder."""
@@ -241,14 +250,18 @@ class Rig:
         if cache_budget is not None:
             ledger.cache_budget = cache_budget
         stored = disk and DiskCache(CacheFolder(disk, disk_bytes), identity, self.backend, self.scheduler)
-        self.engine = Engine(self.backend, self.scheduler, costs, self.account, queue, watchdog, self.drafter, stored)
+        self.engine = Engine(
+            self.backend, self.scheduler, costs, self.account, queue, watchdog, self.drafter, stored, tower
+        )
         settings = EngineSettings(
             model="fake",
             speculation=speculation or draft is not None,
             max_num_seqs=running,
             share_prefix_cache=share_prefix_cache,
         )
-        self.inputs = InputProcessor(small_tokenizer(), None, self.backend.traits, settings, {}, Options())
+        tokenizer = small_tokenizer()
+        images = ImageProcessor(None, "", None, tokenizer, settings, context)
+        self.inputs = InputProcessor(tokenizer, None, images, self.backend.traits, settings, {}, Options())
 
     def submit(self, prompts, options, owner=None):
         return self.engine.submit(self.inputs.prepare(prompts, options, owner).request)

@@ -2,7 +2,6 @@
 
 import io
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -18,9 +17,6 @@ _START_OF_SCAN = b"\xff\xda"
 _MOST_SCANS = 100
 _BYTES_FOR_A_STRAY_MARKER = 1 << 15  # a phone may append a video, in which those two bytes come by chance
 _POLL_SECONDS = 0.05
-
-# Our own limit comes first, and the operator may have set it higher than Pillow's.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Decoder:

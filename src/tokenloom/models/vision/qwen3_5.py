@@ -62,7 +62,7 @@ class Qwen35(VisionModel):
         self._table_side = side = math.isqrt(table.shape[0]) if table and table.shape else 1
         self._table = cache(model.tensor("v.position_embd.weight", side * side, graph.hidden_size).floats)
         self._token_side = self.patch_size * self.merge_size
-        self._min_pixels = self._bound("min_pixels", "shortest_edge", 1 << 16)
+        self._min_pixels = self._bound("min_pixels", "shortest_edge", 64 * self._token_side**2)
         most = max(self._bound("max_pixels", "longest_edge", 1 << 24) // self._token_side**2, 1)
         self.budgets = {detail: min(_BUDGETS[detail], most) for detail in ("low", "auto", "high")}
 

@@ -54,7 +54,9 @@ def main() -> None:
     given = parser.parse_args()
     texts = passages(given.passages)
     llm = LLM(given.model)
-    ours = partial(llm.rerank, QUERY, texts, truncate=True) if given.rerank else partial(llm.embed, texts, truncate=True)
+    ours = (
+        partial(llm.rerank, QUERY, texts, truncate=True) if given.rerank else partial(llm.embed, texts, truncate=True)
+    )
     peers = {}
     for dtype in (torch.float32, torch.bfloat16) if given.bf16 else (torch.float32,):
         model = (CrossEncoder if given.rerank else SentenceTransformer)(given.model, model_kwargs={"dtype": dtype})

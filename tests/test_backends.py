@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support import models
-from support.fake import outcome
+from support.fake import outcome, text_inputs
 from support.gguf_files import write_gguf
 from tokenloom import _kernels
 from tokenloom._kernels import LogitKernels
@@ -16,7 +16,6 @@ from tokenloom.backends.torch_sampling import sample
 from tokenloom.errors import UnsupportedError
 from tokenloom.options import Options
 from tokenloom.serving.engine_assembly import start_engine
-from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.settings import EngineSettings
 
@@ -152,7 +151,7 @@ def answers(folder, samples_on_device, requests, watch=lambda backend: None):
     backend = TorchBackend(models.checkpoint(folder), Capacity(200), "cpu", 2, samples_on_device)
     watch(backend)
     settings = EngineSettings(model="tiny")
-    inputs = InputProcessor(models.tokenizer_of(folder), None, backend.traits, settings, {}, Options())
+    inputs = text_inputs(models.tokenizer_of(folder), backend.traits, settings)
     engine = start_engine(backend, settings, MemoryLedger().open("tiny", 0))
     streams = [engine.submit(inputs.prepare([RawPrompt([5, 6] * 9)], options).request) for options in requests]
     results = [outcome(stream) for stream in streams]
@@ -183,6 +182,6 @@ def test_a_request_is_sampled_on_the_device_whatever_is_beside_it(folder, monkey
 @pytest.mark.parametrize(("fields", "drafts"), [({}, True), ({"seed": 1}, False), ({"temperature": 0}, False)])
 def test_drafts_cannot_change_an_answer_that_should_repeat(folder, fields, drafts):
     traits = TorchBackend(models.checkpoint(folder), Capacity(200), "cpu", 2).traits
-    inputs = InputProcessor(models.tokenizer_of(folder), None, traits, EngineSettings(model="tiny"), {}, Options())
+    inputs = text_inputs(models.tokenizer_of(folder), traits, EngineSettings(model="tiny"))
     prepared = inputs.prepare([RawPrompt([5])], Options(prediction="a", **fields))
     assert prepared.ignored == (() if drafts else ("prediction",))

@@ -88,7 +88,7 @@ def test_siblings_and_prompts_that_arrive_together_compute_their_common_start_on
 def test_a_long_tool_loop_keeps_few_checkpoints_and_the_one_at_its_question(kind):
     with hybrid(kind) as made:
         reasons = iter([CheckpointReason.QUESTION] + [CheckpointReason.STEP] * 40)
-        made.inputs._resume_points.find = lambda item, tokens, options: {len(tokens) - 20: next(reasons)}
+        made.inputs._resume_points.find = lambda prompt, options: {len(prompt.tokens) - 20: next(reasons)}
         for step in range(40):
             cached(made, text(120) + [5] * 30 * step)
         pools = made.scheduler.cache.pools

@@ -167,7 +167,7 @@ def test_the_size_limit_holds_and_drops_the_ends_of_the_oldest_prompts_first(tmp
 def test_a_long_conversation_does_not_push_out_its_system_prompts_checkpoint(tmp_path):
     system = [1, 2, 3] * 7 + [0]
     with life("state", tmp_path, disk_bytes=4000) as made:
-        made.inputs._resume_points.find = lambda item, tokens, options: {len(system): CheckpointReason.SHARED}
+        made.inputs._resume_points.find = lambda prompt, options: {len(system): CheckpointReason.SHARED}
         for turn in range(1, 120):
             ask(made, system + [5] * turn, Options(max_tokens=1))
     assert once("state", tmp_path, system + [6] * 20)[1] == len(system)

@@ -171,6 +171,9 @@ def test_a_worker_runs_only_where_it_is_placed():
         {"window_pages": [-1, 1]},
         {"window_pages": [0]},
         {"state": None},
+        {"blocks": [(38, 42)]},
+        {"rope_positions": [(1, 2, 3)] * 2},
+        {"images": [(40, np.zeros((1, 32), np.float32))]},
         {"state": StateSpan(2, 40, 41)},
         {"state": StateSpan(0, 41, 41)},
         {"state": StateSpan(0, 20, 41)},
@@ -179,12 +182,12 @@ def test_a_worker_runs_only_where_it_is_placed():
         {"state": StateSpan(0, 40, 41, [(41, 2)])},
         {"state": StateSpan(0, 40, 41, [(42, 1)])},
     ],
-    ids=str,
+    ids=lambda change: str(change)[:110],
 )
 def test_indices_are_checked_before_any_memory_is_touched(change):
     cpu = Cpu(ThreadPool(1), "portable")
     program, cache, stream = program_of(cpu, pack(cpu, normal(10, 32), Format.F32, (10, 32), Format.F32), 32)
-    layer = _kernels.KVLayer(1, 32, 32, False, 12, KVFormat.INT16, KVFormat.INT8, 0)
+    layer = _kernels.KVLayer(1, 32, 32, False, 12, KVFormat.INT16, KVFormat.INT8, 0, True)
     program.store_kv(cache.add_kv_layer(layer), stream, stream)
     program.convolve(program.buffer(32), stream, [1.0] * 64, [], False)
     program.keep_wanted([stream])

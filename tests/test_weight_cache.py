@@ -19,7 +19,7 @@ from tokenloom.backends.packing import Weights
 from tokenloom.errors import SetupError
 from tokenloom.models.weight_file import WeightFile
 from tokenloom.options import Options
-from tokenloom.serving import backend_selection
+from tokenloom.serving import backend_selection, cache_folders
 from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
@@ -35,7 +35,7 @@ class Starts:
         chunks, digest = Weights._chunks, WeightFile.digest
         monkeypatch.setattr(Weights, "_chunks", lambda *given: self.count("packed") or chunks(*given))
         monkeypatch.setattr(WeightFile, "digest", lambda file: self.count("hashed") or digest(file))
-        for module in (weight_cache, backend_selection):
+        for module in (weight_cache, backend_selection, cache_folders):
             monkeypatch.setattr(module, "LEAST_CACHED_BYTES", 0)
 
     def count(self, name):
@@ -134,7 +134,7 @@ def test_new_weights_under_the_old_name_size_and_date_are_noticed(starts, tmp_pa
 
 def test_an_upgrade_writes_over_the_file(starts, monkeypatch):
     starts.answer()
-    monkeypatch.setattr(backend_selection, "software", lambda: "later")
+    monkeypatch.setattr(cache_folders, "software", lambda: "later")
     starts.answer()
     assert starts.packed and len(starts.files()) == 1
 

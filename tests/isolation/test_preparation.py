@@ -25,6 +25,7 @@ from tokenloom.errors import RequestError
 from tokenloom.grammar.schema import read_schema
 from tokenloom.options import Body, Options, OutputFormat
 from tokenloom.options.json_text import parse_json
+from tokenloom.serving.images import ImageProcessor
 from tokenloom.serving.inputs import Conversation, RawPrompt
 from tokenloom.serving.prompt_builder import PromptBuilder
 from tokenloom.serving.settings import EngineSettings
@@ -171,7 +172,8 @@ def test_an_overlong_prompt_is_tokenized_only_as_far_as_the_context(tokenizer, m
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, real=tokenizer.encode, **more: read.append(len(text)) or real(text, **more)
     )
-    builder = PromptBuilder(tokenizer, models.chat_with(models.chat_template("smollm2"), tokenizer), 30_000, 10)
+    images = ImageProcessor(None, "", None, tokenizer, EngineSettings(model="small"), 30_000)
+    builder = PromptBuilder(tokenizer, models.chat_with(models.chat_template("smollm2"), tokenizer), images, 30_000, 10)
     with pytest.raises(RequestError, match="at least"):
         builder.build(make("The quick brown fox. " * 100_000), Options())
     assert 100_000 < sum(read) < 200_000

@@ -177,6 +177,59 @@ Floats run_model(const Loops& loops, const Variant& variant, int threads, int ch
   return results[0];
 }
 
+// A layer of an encoder, over two inputs. `advance` takes one slice at a time.
+Floats run_encoder(const Loops& loops, int threads, bool high_precision) {
+  constexpr int kHead = 20, kWidth = 2 * kHead, kLengths[] = {kTokens + 30, 3};
+  ThreadPool pool(2);
+  pool.resize(threads);
+  Cpu cpu(pool, loops);
+  Cache cache;
+  Program program(cpu, cache);
+  const auto matrix = [&](unsigned seed) {
+    const Floats weights = noise(kWidth * kWidth, 0.1f, seed);
+    const Matrix result = cpu.allocate(kWidth, kWidth, Format::kQ8_H);
+    cpu.pack_rows({Format::kF32, reinterpret_cast<const uint8_t*>(weights.data())}, result, 0, kWidth);
+    return result;
+  };
+  const int x = program.buffer(kWidth), q = program.buffer(kWidth), k = program.buffer(kWidth);
+  const int mixed = program.buffer(kWidth);
+  const int layer = cache.add_kv_layer({.kv_heads = 2,
+                                        .key_size = kHead,
+                                        .value_size = kHead,
+                                        .is_latent = false,
+                                        .window = 0,
+                                        .is_bidirectional = true});
+  program.given_rows(x);
+  program.layer_norm(x, x, noise(kWidth, 1, 1), noise(kWidth, 0.1f, 2), 1e-6f);
+  program.linear({{q, matrix(3)}, {k, matrix(4)}}, x, false);
+  program.clamp(k, k, -0.5f, 0.7f);
+  program.rope(k, program.rope_table(noise(4, 0.3f, 5), 1, {0, 1, 2, 1}), kHead);
+  program.store_kv(layer, k, x);
+  program.attend(mixed, q, layer, 0.5f, {}, noise(2 * (2 * kLengths[0] + 1), 1, 6));
+  program.activate(mixed, mixed, {}, {ActivationKind::kGeluErf});
+  program.linear({{x, matrix(7)}}, mixed, true);
+  program.activate(x, x, {}, {ActivationKind::kTanh});
+  program.keep_wanted({x});
+  cache.reserve(PageKind::kFull, 2 * kPagesEach);
+
+  std::vector<Span> spans;
+  int next_page = 0, count = 0;
+  for (int length : kLengths) {
+    Span& span = spans.emplace_back(Span{std::vector<int32_t>(length), 0, {}, length});
+    for (int page = 0; page < ceil_div(length, kPageTokens); ++page) span.pages.push_back(next_page++);
+    for (int row = 0; row < length; ++row) span.rope_positions.push_back({1, row / 7, row % 7});
+    span.blocks = {{0, length}};
+    count += length;
+  }
+  program.begin(spans, noise(count * round_up(kWidth, kPanel), 1, 8), high_precision);
+  while (!program.advance(0)) continue;
+  Floats results;
+  for (int row = 0; row < count; ++row)
+    results.insert(results.end(), program.rows(x)[row], program.rows(x)[row] + kWidth);
+  program.shrink();
+  return results;
+}
+
 // With two bits of each byte clear, any data has finite scales.
 Floats run_stored(const Loops& loops, Format format) {
   constexpr int kOutputs = 40, kInputs = 768, kRows = 29;
@@ -303,6 +356,11 @@ int run() {
     });
     checks.same_everywhere(model + ", in chunks,", expected,
                            [&](const Loops& loops) { return run_model(loops, variant, 3, chunk, true); });
+  }
+  for (bool is_precise : {false, true}) {
+    checks.same_everywhere(is_precise ? "a precise encoder" : "an encoder",
+                           run_encoder(kPortableLoops, 1, is_precise),
+                           [&](const Loops& loops) { return run_encoder(loops, 3, is_precise); });
   }
 #define TL_LISTED(name) Format::k##name,
   for (Format format : {TL_QUANTIZED_FORMATS(TL_LISTED)}) {

@@ -38,6 +38,11 @@ def small_tokenizer():
     return HfTokenizer(TokenizerFile(base.to_str(), {"eos_token": "<end>"}), len(PIECES))
 
 
+def text_inputs(tokenizer, traits, settings):
+    images = ImageProcessor(None, "", None, tokenizer, settings, traits.context)
+    return InputProcessor(tokenizer, None, images, traits, settings, {}, Options())
+
+
 class FakeOutput(StepOutput):
     def __init__(self, rows, hidden=()):
         self.rows = rows
@@ -259,9 +264,7 @@ class Rig:
             max_num_seqs=running,
             share_prefix_cache=share_prefix_cache,
         )
-        tokenizer = small_tokenizer()
-        images = ImageProcessor(None, "", None, tokenizer, settings, context)
-        self.inputs = InputProcessor(tokenizer, None, images, self.backend.traits, settings, {}, Options())
+        self.inputs = text_inputs(small_tokenizer(), self.backend.traits, settings)
 
     def submit(self, prompts, options, owner=None):
         return self.engine.submit(self.inputs.prepare(prompts, options, owner).request)

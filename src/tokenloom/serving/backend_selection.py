@@ -127,8 +127,6 @@ def _plan_native(
 ) -> BackendPlan:
     quantization = settings.native_quantization(sources[0].is_gguf)
     size = packed_bytes(choose_formats(graph, quantization))
-    if size < LEAST_CACHED_BYTES:
-        folder = None
 
     def open_native(capacity: Capacity, progress: Progress) -> Backend:
         cores = Cores(settings.threads, settings.pin_threads)
@@ -136,7 +134,7 @@ def _plan_native(
         return NativeBackend(graph, capacity, quantization, cores, settings.kernels, progress, file)
 
     sharers = current_runtime().memory.num_processes
-    is_shared = sharers > 1 and folder is not None and size <= size_limit(folder)
+    is_shared = sharers > 1 and folder is not None and LEAST_CACHED_BYTES <= size <= size_limit(folder)
     advise = partial(_smaller_way, graph, sources[0], size)
     return BackendPlan(reason, size // sharers if is_shared else size, open_native, advise)
 

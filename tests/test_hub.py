@@ -139,6 +139,18 @@ def test_one_copy_is_downloaded_and_then_found_with_no_network(hub, published, m
     assert hub.requests == 0
 
 
+def test_one_mmproj_is_fetched_from_the_models_own_commit_when_it_is_asked_for(hub, published):
+    projectors = {"mmproj-F32.gguf": b"wide", "mmproj-F16.gguf": b"usual"}
+    hub.publish("a/sees", {"Q4_0/m-Q4_0.gguf": published[1]["m-Q4_0.gguf"], **projectors})
+    check("a/sees")  # a model whose vocabulary has no tokens for images
+    assert weights_in(hub.downloads) == ["Q4_0/m-Q4_0.gguf"]
+    hub.publish("a/sees", {"mmproj-F16.gguf": b"newer"})
+    assert [path.read_bytes() for path in open_checkpoint("a/sees").projectors()] == [b"usual"]
+    hub.requests = 0
+    assert [path.name for path in open_checkpoint("a/sees:Q4_0").projectors()] == ["mmproj-F16.gguf"]
+    assert hub.requests == 0
+
+
 def test_a_download_brings_the_additional_chat_templates(hub, published):
     hub.publish("a/tools", published[0] | {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"})
     assert open_checkpoint("a/tools").chat_templates["tool_use"] == "{{ tools }}"

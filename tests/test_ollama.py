@@ -63,6 +63,11 @@ def test_a_model_is_found_by_its_name(store, blobs, manifest, typed):
     assert open_checkpoint(typed).path.parent == store / "blobs"
 
 
+def test_a_projector_layer_is_the_models_mmproj(store, blobs):
+    add_to_store(store, f"{LIBRARY}/tiny/latest", model=blobs[0], projector=b"tower")
+    assert [path.read_bytes() for path in open_checkpoint("tiny").projectors()] == [b"tower"]
+
+
 def test_the_modelfile_acts_and_the_store_is_only_read(store, blobs, caplog):
     system = 'Be "brief" {{ 1 }} %} \\n 🦊\n'
     examples = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]

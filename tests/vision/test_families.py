@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from support.client import together
 from support.families import as_published, edit_config
 from support.pictures import blotches
 from support.vision import SEEING
+from support.waiting import eventually
 from tokenloom import LLM, _kernels
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.models.vision import build_vision
@@ -103,6 +105,40 @@ def test_a_tools_image_reaches_the_prompt_whatever_the_template_does_with_it(nam
         ]
     assert all([token.id for token in each.prompt_tokens].count(vision.IMAGE_TOKEN) >= 49 for each in answers)
     assert bits(answers[0]) != bits(answers[1])
+
+
+def test_drafts_of_an_mtp_head_change_no_bit(seeing_family, tmp_path):
+    folder = shutil.copytree(seeing_family("qwen3.5"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    head = {
+        f"mtp.layers.0.{name.partition('.layers.3.')[2]}": weights[name] for name in weights if ".layers.3." in name
+    }
+    head |= {
+        f"mtp.{name}.weight": np.zeros(72, np.float32)
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    save_file(weights | head | {"mtp.fc.weight": np.eye(72, 144, dtype=np.float32)}, folder / "model.safetensors")
+    options = SCORED | {"prompt_logprobs": None, "max_tokens": 30, "allowed_token_ids": [260, 282]}
+    with LLM(folder) as llm, LLM(folder, speculation=False) as plain:
+        models.always_draft(llm._model.engine)
+        assert bits(llm.chat(CHAT, **options)) == bits(plain.chat(CHAT, **options))
+        assert llm._model.engine._drafter.num_right > 0
+
+
+def test_an_image_outlives_a_restart_unless_the_tower_has_changed(seeing_family, tmp_path):
+    folder = shutil.copytree(seeing_family("smolvlm"), tmp_path / "model")
+
+    def ask():
+        with LLM(folder, prefix_cache_dir=tmp_path / "pages") as llm:
+            answer = llm.chat([said("user", WIDE, "Tell me more. " * 10)], **SCORED | {"prompt_logprobs": None})
+            eventually(lambda: not llm._model.engine.is_saving)
+            return bits(answer), llm._model.engine.stats.encoded_images
+
+    first, _ = ask()
+    assert ask() == (first, 0)
+    (folder / "preprocessor_config.json").write_text(json.dumps(SEEING["smolvlm"].processor | {"image_mean": 0.2}))
+    changed, encoded = ask()
+    assert changed != first and encoded == 1
 
 
 def test_a_users_text_never_becomes_an_image(seeing_family):

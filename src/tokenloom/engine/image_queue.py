@@ -107,6 +107,7 @@ class ImageQueue:
         try:
             if self._in_progress is None:
                 self._in_progress = job, self._tower.encode(job.pixels.result()[len(job.done)])
+            next(self._in_progress[1])
             while time.perf_counter() < deadline:
                 next(self._in_progress[1])
         except StopIteration as end:

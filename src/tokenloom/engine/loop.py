@@ -24,7 +24,7 @@ from tokenloom.errors import EngineError, OverloadedError, RequestError, Tokenlo
 
 log = logging.getLogger(__name__)
 
-_LEAST_ENCODING_SECONDS = 0.02  # between two steps
+_MOST_ENCODING_SECONDS = 0.25  # between two steps
 
 
 class Engine:
@@ -280,7 +280,7 @@ class Engine:
         if self._images is None or not self._images.has_work:
             return False
         self._watchdog.expect_backend()
-        failed = self._images.encode(max(step_seconds, _LEAST_ENCODING_SECONDS))
+        failed = self._images.encode(min(step_seconds, _MOST_ENCODING_SECONDS))
         self._watchdog.expect_python()
         for sequence, error in failed.items():
             if sequence in self._owners:

@@ -34,22 +34,29 @@ class Fetcher:
                 raise SetupError(f"--allowed-media-domains takes NAME, *.NAME or NAME:PORT, which {entry!r} is not")
             self._allowed.append((found["host"].strip("[]"), int(found["port"]) if found["port"] else None))
 
-    def fetch(self, address: str, seconds: float) -> bytes:
-        """Raises a RequestError that says why it cannot. The time is for all of it, however slowly bytes come."""
+    def fetch(self, address: str, deadline: float) -> bytes:
+        """Raises a RequestError that says why it cannot. The deadline holds however slowly bytes come."""
         try:
             url = httpx2.URL(address)
             self._check(url)
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise RequestError(f"the image's URL is not valid: {first_line(error, 200)}") from None
+        if time.monotonic() > deadline:
+            raise RequestError("the image cannot be fetched: the request's other images took all the time")
         # Only a coroutine can be stopped at any point. It has a thread of its own, since ours may be running a loop.
         abandoned = threading.Event()
         thread = ThreadPoolExecutor(1, "tokenloom-fetch")
-        result = thread.submit(asyncio.run, self._fetch_within(url, seconds, abandoned))
+        result = thread.submit(asyncio.run, self._fetch_until(url, abandoned))
         thread.shutdown(wait=False)
         try:
             while not wait([result], _POLL_SECONDS).done:
                 cancellation.check()
+                if time.monotonic() > deadline:
+                    raise RequestError("the image cannot be fetched: it took too long")
             return result.result()
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, OverflowError, ExceptionGroup) as error:
+            reason = first_line(error, 200) or type(error).__name__
+            raise RequestError(f"the image cannot be fetched: {reason}") from None
         finally:
             abandoned.set()
 
@@ -63,19 +70,13 @@ class Fetcher:
                 " or have the operator list the host with --allowed-media-domains"
             )
 
-    async def _fetch_within(self, url: httpx2.URL, seconds: float, abandoned: threading.Event) -> bytes:
+    async def _fetch_until(self, url: httpx2.URL, abandoned: threading.Event) -> bytes:
         task = asyncio.create_task(self._follow(url))
-        deadline = time.monotonic() + seconds
-        while not (task.done() or abandoned.is_set()) and time.monotonic() < deadline:
+        while not task.done():
+            if abandoned.is_set():
+                task.cancel()
             await asyncio.wait([task], timeout=_POLL_SECONDS)
-        if not task.done():
-            raise RequestError("the image cannot be fetched: it took too long")
-        try:
-            return task.result()
-        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, OverflowError, ExceptionGroup) as error:
-            raise RequestError(
-                f"the image cannot be fetched: {first_line(error, 200) or type(error).__name__}"
-            ) from None
+        return task.result()
 
     async def _follow(self, url: httpx2.URL) -> bytes:
         async with httpx2.AsyncClient(headers=_HEADERS, timeout=None) as client:

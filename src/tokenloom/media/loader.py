@@ -4,7 +4,6 @@ import binascii
 import hashlib
 import os
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -88,7 +87,7 @@ class ImageLoader:
         source = source.strip()
         if source[:5].lower() == "data:":
             return _data_in(source)
-        return self._fetcher.fetch(source, deadline - time.monotonic())
+        return self._fetcher.fetch(source, deadline)
 
     def _too_large(self) -> RequestError:
         return RequestError(f"the image has more than {self._max_bytes} bytes, which is the limit")

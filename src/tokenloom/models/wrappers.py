@@ -18,6 +18,8 @@ _TEXT_MODELS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "smolvlm": "llama",
 }
+# An inner config may leave out what equals transformers' default, which the config of a Llama by itself never does.
+_LLAMA_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _ENCODERS = {"visual", "vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"}
 _ENCODERS |= {"vision_model", "vision_embedder", "connector"}
 
@@ -42,6 +44,7 @@ def text_model(model: Checkpoint) -> Checkpoint:
     inner = model.config.get("text_config")
     if not isinstance(inner, dict):
         return model.with_config({}, {"model_type": _TEXT_MODELS[wrapper]})
+    inner = _LLAMA_SIZES | inner if _TEXT_MODELS[wrapper] == "llama" else inner
     # Either config may be the one that ties the head, or may leave that to its default.
     is_tied = "lm_head.weight" not in model.tensors
     return replace(model, config={"model_type": _TEXT_MODELS[wrapper], **inner, "tie_word_embeddings": is_tied})

@@ -44,7 +44,7 @@ from tokenloom.serving.input_processor import InputProcessor
 from tokenloom.serving.model import Model
 from tokenloom.serving.retrieval_loading import RetrievalLoader
 from tokenloom.serving.settings import EngineSettings
-from tokenloom.serving.vision_loading import VisionLoader, find_vision
+from tokenloom.serving.vision_loading import NoTower, VisionLoader, find_vision
 from tokenloom.text.hf_tokenizer import HfTokenizer
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.text.tokenizer_file import NO_REPLY_TOKENS, TokenizerFile
@@ -179,7 +179,9 @@ class ModelLoader:
         except SetupError as error:
             if self._settings.mmproj and self._settings.vision:
                 raise SetupError(f"--mmproj: {error}") from None
-            log.log(logging.WARNING if self._settings.vision else logging.INFO, "The model reads only text: %s", error)
+            log.log(
+                logging.INFO if isinstance(error, NoTower) else logging.WARNING, "The model reads only text: %s", error
+            )
             self._vision = None
             self._why_blind = "; the server's log says why its vision tower is not loaded"
 

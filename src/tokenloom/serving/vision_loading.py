@@ -27,6 +27,10 @@ from tokenloom.text.tokenizer_file import TokenizerFile
 log = logging.getLogger(__name__)
 
 
+class NoTower(SetupError):
+    """Nothing is wrong: none was wanted, or there is none."""
+
+
 class VisionLoader:
     """As with `ModelLoader`, making one checks all but the weights."""
 
@@ -70,7 +74,7 @@ def find_vision(
     if not (settings.mmproj or has_tower or (text.is_gguf and has_tokens)):
         return None
     if not settings.vision:
-        raise SetupError("it was loaded with --no-vision")
+        raise NoTower("it was loaded with --no-vision")
     if not runs_natively(text, settings):
         raise SetupError("only the native backend sees")
     if settings.mmproj or has_tower:
@@ -84,7 +88,9 @@ def find_vision(
             return VisionLoader(text, path, settings, folder)
         except SetupError as error:  # it may well be another model's
             errors.append(error)
-    raise SetupError(f"no mmproj file was found{f' that fits ({errors[0]})' if errors else ''}; --mmproj names one")
+    if errors:
+        raise SetupError(f"no mmproj file fits it ({errors[0]}); --mmproj names one")
+    raise NoTower("it has no mmproj file; --mmproj names one")
 
 
 def _working_bytes(model: VisionModel, num_tokens: int) -> int:

@@ -12,7 +12,7 @@ from tokenloom.models.architectures.builder import GraphBuilder
 from tokenloom.models.architectures.layers import add_normed_branch, attend_both_ways, layer_norm, rms_norm
 from tokenloom.models.architectures.layers.encoder import named_activation
 from tokenloom.models.checkpoint import Checkpoint, Tensor
-from tokenloom.models.graph import Activate, Add, Clamp, GivenRows, Graph, KVCache, Linear, RMSNorm
+from tokenloom.models.graph import Activate, Add, Clamp, GivenRows, Graph, KVCache, Linear, RMSNorm, Scale
 from tokenloom.models.rope import rope_settings
 from tokenloom.models.vision.model import Layout, Places, Rows, Size, Tile, VisionModel
 from tokenloom.models.vision.towers import ACROSS, DOWN, axial_rope, exact_linear, given_patches
@@ -85,6 +85,7 @@ class Gemma4(_Gemma4Family):
         (r"\.self_attn\.(\w)_proj", r".attn_\1"),
         (r"\.self_attn\.", ".attn_"),
         (r"\.mlp\.(\w+)_proj", r".ffn_\1"),
+        (r"\.layer_scalar", ".out_scale.weight"),
         (r"\.input_layernorm", ".ln1"),
         (r"\.post_attention_layernorm", ".attn_post_norm"),
         (r"\.pre_feedforward_layernorm", ".ln2"),
@@ -103,6 +104,8 @@ class Gemma4(_Gemma4Family):
         for layer in range(graph.num_layers):
             _attention(graph, f"v.blk.{layer}")
             _mlp(graph, f"v.blk.{layer}")
+            if (name := f"v.blk.{layer}.out_scale.weight") in model.tensors:
+                graph.add(Scale("residual", graph.vector(name, 1)))
         self.tower = graph.finish("residual", None, context=1)
         self.projector = _projector(model, size, width)
         names = ("v.std_bias", "v.std_scale") if "v.std_bias" in model.tensors else ()

@@ -23,6 +23,7 @@ class Idefics3(SiglipModel):
     text_types = ("llama",)
     tensor_names = (*SiglipModel.tower_names, (r"^model\.connector\.modality_projection\.proj", "mm.model.fc"))
     processor_defaults: ClassVar[dict[str, Any]] = {"resample": Image.Resampling.LANCZOS}
+    tower_defaults = SiglipModel.tower_defaults | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
     placeholder = image_token = "<image>"
     closing_token = _FENCE
 

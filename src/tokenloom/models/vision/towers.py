@@ -1,6 +1,7 @@
 """The parts that vision towers are built from."""
 
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 
@@ -73,6 +74,15 @@ def layer_norm_tower(graph: GraphBuilder, patch_size: int, patch_matrix: Tensor,
 class SiglipModel(VisionModel):
     """A family whose tower is SigLIP's, which reads squares of one size."""
 
+    # Published configs leave out whatever equals transformers' default.
+    tower_defaults: ClassVar[dict[str, int]] = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "image_size": 224,
+        "patch_size": 16,
+    }
     tower_names = (
         (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model)\.", "v."),
         (r"^v\.embeddings\.(patch|position)_embedding", r"v.\1_embd"),
@@ -86,10 +96,11 @@ class SiglipModel(VisionModel):
 
     def __init__(self, model: Checkpoint, text: Checkpoint, width: int) -> None:
         super().__init__(model, text, width)
+        model = model.with_config(self.tower_defaults)
         graph = GraphBuilder(model)
         self.hidden_size = size = graph.hidden_size
-        self.image_size = model.count("image_size", 224)
-        self.patch_size = model.count("patch_size", 16)
+        self.image_size = model.count("image_size")
+        self.patch_size = model.count("patch_size")
         self.patches_on_a_side = self.image_size // self.patch_size
         self._table = cache(graph.tensor("v.position_embd.weight", self.patches_on_a_side**2, size).floats)
         matrix = graph.vector("v.patch_embd.weight", size, 3 * self.patch_size**2)

@@ -70,21 +70,27 @@ class LLM:
 
     @overload
     def chat(
-        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = None, **options: Any
     ) -> Answer: ...
     @overload
     def chat(
-        self, messages: Sequence[str | Messages], schema: Schema | None = None, *, images: Pictures = (), **options: Any
+        self,
+        messages: Sequence[str | Messages],
+        schema: Schema | None = None,
+        *,
+        images: Pictures = None,
+        **options: Any,
     ) -> list[Answer]: ...
     def chat(
-        self, messages: Any, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+        self, messages: Any, schema: Schema | None = None, *, images: Pictures = None, **options: Any
     ) -> Answer | list[Answer]:
         """A conversation is a list of messages, or just the user's text. `images` go before the user's last text.
 
         A message may have `images` too, or have them among the parts of its content.
         """
         is_one = isinstance(messages, str) or (bool(messages) and isinstance(messages[0], Mapping))
-        conversations = [read_conversation(item, images) for item in ([messages] if is_one else messages)]
+        detail = options.pop("detail", None)
+        conversations = [read_conversation(item, images, detail) for item in ([messages] if is_one else messages)]
         answers = self._run(conversations, schema, options)
         return answers[0] if is_one else answers
 
@@ -108,10 +114,11 @@ class LLM:
         return answers[0].prompt_tokens if isinstance(text, str) else [answer.prompt_tokens for answer in answers]
 
     def stream(
-        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = (), **options: Any
+        self, messages: str | Messages, schema: Schema | None = None, *, images: Pictures = None, **options: Any
     ) -> Iterator[str]:
         """The text of a chat answer, as it comes. Leaving the loop cancels the rest."""
-        with closing(self._submit([read_conversation(messages, images)], schema, options)) as stream:
+        conversation = read_conversation(messages, images, options.pop("detail", None))
+        with closing(self._submit([conversation], schema, options)) as stream:
             for batch in stream:
                 yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
 
@@ -150,8 +157,11 @@ class LLM:
             raise RequestError(f"{model.name} was not loaded to {task}; if it can, pass task={task!r} to LLM", "model")
         body = Body(fields)
         options = model.read_options(body)
-        if unknown := body.ignored():
+        ignored = body.ignored()
+        if unknown := [name for name in ignored if name != "input_type"]:
             raise RequestError(f"{unknown[0]} is not an option of this model", unknown[0])
+        if ignored:
+            warnings.warn("input_type has no effect here: the model has no such prompt", stacklevel=3)
         checked = [expect(text, str, f"{param}[{index}]") for index, text in enumerate(texts)]
         if not checked:
             return np.zeros((0, options.dimensions or model.dimensions), np.float32)

@@ -9,8 +9,10 @@ import pytest
 from support import models
 from support.client import CHAT, together
 from support.server import serving
+from support.tiny import App
+from support.waiting import eventually
 from tokenloom import LLM, _kernels
-from tokenloom.errors import RequestError
+from tokenloom.errors import RequestError, SetupError
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Bread needs yeast.", "Paris is the capital of France.", "naïve 🦊", ""]
@@ -74,6 +76,34 @@ def test_an_error_names_the_input_that_is_too_long(client):
     assert (error["param"], error["code"]) == ("input[2]", "context_length_exceeded") and "256" in error["message"]
     error = client.http.post("/v1/rerank", json={"query": "a", "documents": ["b", "word " * 999]}).json()["error"]
     assert error["param"] == "documents[1]"
+    error = client.http.post("/v1/rerank", json={"query": "word " * 999, "documents": ["b"]}).json()["error"]
+    assert error["param"] == "query"
+    assert client.http.post("/v1/embeddings", json={"input": ["a", None]}).json()["error"]["param"] == "input[1]"
+
+
+def test_its_tokens_can_be_counted_and_its_requests_are_logged(client):
+    counted = client.http.post("/tokenize", json={"prompt": "Bread needs yeast.", "return_token_strs": True}).json()
+    assert (
+        counted["token_strs"] == ["[CLS]", "bread", "needs", "yeast", ".", "[SEP]"] and counted["max_model_len"] == 256
+    )
+    assert client.http.post("/tokenize", json={"model": RERANKER, "prompt": "a"}).json()["max_model_len"] == 512
+    assert client.http.post("/detokenize", json={"tokens": counted["tokens"][1:3]}).json()["prompt"] == "bread needs"
+    request_id = client.http.post("/v1/embeddings", json={"input": "Bread needs yeast."}).headers["x-request-id"]
+    eventually(lambda: f"id={request_id} route=/v1/embeddings status=200 prompt_tokens=6" in client.log.read_text())
+
+
+@pytest.mark.anyio
+async def test_listed_models_are_known_by_their_files_and_never_stand_in_for_each_other(instant):
+    folder = models.locate(EMBEDDER)
+    with App({"chat": instant, "first": folder, "second": folder, "ranks": models.locate(RERANKER)}) as app:
+        assert (await app.ask("/v1/embeddings", {"input": "a"})).json()["model"] == "first"
+        assert (await app.ask("/v1/rerank", {"query": "a", "documents": ["b"]})).json()["model"] == "ranks"
+        wrong = await app.ask("/v1/embeddings", {"input": "a", "model": "secnod"})
+        assert wrong.status == 404 and wrong.json()["error"]["message"].endswith("first, second")
+        assert (await app.ask("/v1/embeddings", {"input": "a", "model": "chat"})).status == 400
+        assert (await app.states())["second"] == "listed"
+    with App({"first": folder, "elsewhere": instant / "missing"}) as app:
+        assert (await app.ask("/v1/embeddings", {"input": "a", "model": "other"})).status == 404
 
 
 def test_each_model_is_listed_and_does_only_its_own_task(client):
@@ -82,6 +112,8 @@ def test_each_model_is_listed_and_does_only_its_own_task(client):
     assert response.status_code == 400 and "/v1/embeddings" in response.text
     with LLM(RERANKER) as llm, pytest.raises(RequestError, match="not loaded to embed"):
         llm.embed("a")
+    with pytest.raises(SetupError, match="takes a cross-encoder"):
+        LLM(EMBEDDER, task="rerank")
 
 
 def test_neither_needs_torch():
@@ -99,7 +131,7 @@ def test_nothing_is_cut_or_misread_in_silence(client):
         {"input": "word " * 999},
         {"input": [[1, 2]]},
         {"input": "a", "dimensions": 999},
-        {"input": "word " * 999, "truncate": True},
+        {"input": "word " * 99999, "truncate": True},
     ]
     assert [client.http.post("/v1/embeddings", json=body).status_code for body in bodies] == [400, 400, 400, 200]
 

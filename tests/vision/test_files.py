@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from support.client import user
 from support.pictures import blotches, data_url, part, saved
-from tokenloom import LLM
+from tokenloom import LLM, cancellation
 from tokenloom.errors import RequestError, SetupError
 from tokenloom.media.decoding import Decoder
 from tokenloom.media.fetching import Fetcher
@@ -75,6 +75,20 @@ def test_a_damaged_file_is_decoded_or_refused(name, place, junk, is_cut):
         assert pixels.shape[2] == 3
 
 
+def test_an_image_is_refused_if_the_memory_that_is_free_could_not_hold_it():
+    with pytest.raises(RequestError, match="free memory"), Decoder(10**6, lambda: 20_000).open(saved(PHOTO)):
+        pass
+
+
+def test_an_ordinary_image_is_decoded_beside_the_largest():
+    decoder = Decoder(4 * PHOTO.width * PHOTO.height)
+    with decoder.open(blotches(120, 80)), cancellation.time_limit(1):
+        with decoder.open(saved(PHOTO)) as image:
+            assert image.size == PHOTO.size
+        with pytest.raises(cancellation.OutOfTime), cancellation.time_limit(0.1), decoder.open(blotches(120, 80)):
+            pass
+
+
 @pytest.fixture(scope="module")
 def llm(seeing_family):
     with LLM(seeing_family("gemma4 31b"), max_model_len=1024) as loaded:
@@ -93,7 +107,8 @@ def test_a_program_gives_a_path_or_bytes_or_a_pillow_image(llm, tmp_path):
         ]
 
     expected = ask(user([part(PHOTO), text]))
-    assert expected != ask("Hm?")
+    assert expected != ask("Hm?") == ask("Hm?", images=None)
+    assert ask(user([{"type": "image"}, text]), images=PHOTO) == expected
     for image in (path, str(path), path.read_bytes(), opened, PHOTO, data_url(PHOTO)):
         assert ask("Hm?", images=image) == ask("Hm?", images=[image]) == expected
         assert ask([{"role": "user", "content": "Hm?", "images": [image]}]) == expected
@@ -118,6 +133,7 @@ def test_detail_and_the_flag_trade_tokens_for_time(llm, seeing_family):
         return [count - low for count in others]
 
     assert extra_tokens(llm) == [0, 23**2 - 8**2]  # the most that leaves room in this context
+    assert llm.chat("", images=blotches(90, 90), detail="high", max_tokens=0).usage.prompt_tokens > 23**2
     with LLM(seeing_family("gemma4 31b"), image_max_tokens=140) as limited:
         assert extra_tokens(limited) == [11**2 - 8**2] * 2
     with pytest.raises(RequestError, match="low, auto or high"):

@@ -128,7 +128,9 @@ def test_data_urls_work_as_clients_write_them(client):
         "data:image/png;base64," + plain.replace("+", "%2B").replace("=", "%3D"),
     ]
     forms = [*map(part, urls), {"type": "image_url", "image_url": urls[0]}, {"type": "image", "image": urls[0]}]
-    answers = [client.one(CHAT, messages=user([form]), logprobs=True, max_tokens=1).entries for form in forms]
+    chats = [user([form]) for form in (*forms, {"image_url": {"url": urls[0]}})]
+    chats.append([{"role": "user", "content": "", "images": [plain]}])
+    answers = [client.one(CHAT, messages=chat, logprobs=True, max_tokens=1).entries for chat in chats]
     assert all(answer == answers[0] for answer in answers)
 
 
@@ -157,6 +159,7 @@ def test_corrupt_and_enormous_images_are_refused_in_little_memory_while_others_g
         b"": "not a PNG",
         PNG + bytes(MAX_BYTES): f"{MAX_BYTES} bytes",
         "data:image/png;base64,!!!": "base64",
+        base64.b64encode(PNG).decode(): "needs a prefix",
         "data:image/png,abc": "data URL",
     }
     expected = client.one(CHAT, messages=user(parts(PNG)), logprobs=True).entries

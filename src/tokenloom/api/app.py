@@ -75,11 +75,12 @@ class _EndpointApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        metrics = None if self._endpoint.adapter is None else RequestMetrics(self._service.metrics, scope["path"])
+        is_measured = self._endpoint.adapter is not None or self._endpoint.is_measured
+        metrics = RequestMetrics(self._service.metrics, scope["path"]) if is_measured else None
         try:
-            call = Call(self._service, http, await receive_body(http, self._service.settings))
+            call = Call(self._service, http, await receive_body(http, self._service.settings), metrics)
             with cancellation.cancellable():
-                await until_hang_up(receive, self._answer(call, send, metrics))
+                await until_hang_up(receive, self._answer(call, send))
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -92,10 +93,10 @@ class _EndpointApp:
             if metrics is not None:
                 metrics.end()
 
-    async def _answer(self, call: Call, send: Send, metrics: RequestMetrics | None) -> None:
+    async def _answer(self, call: Call, send: Send) -> None:
         endpoint = self._endpoint
-        if endpoint.adapter is not None and metrics is not None:
-            await generate(call, self._protocol, endpoint.adapter, send, metrics)
+        if endpoint.adapter is not None and call.metrics is not None:
+            await generate(call, self._protocol, endpoint.adapter, send, call.metrics)
             return
         assert endpoint.handler is not None, "an endpoint has an adapter or a handler"
         answer = await endpoint.handler(call)

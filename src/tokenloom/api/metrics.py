@@ -88,6 +88,7 @@ class RequestMetrics:
         self._first: float | None = None
         self._latest = 0.0
         self._finishes: list[Finish] = []
+        self._retrieved_tokens = 0
 
     def see(self, events: list[Event]) -> None:
         if all(isinstance(event, Prompt) for event in events):
@@ -106,6 +107,13 @@ class RequestMetrics:
             self._metrics.prompt.labels(self.model).observe(finish.usage.prompt_tokens)
             self._metrics.generated.labels(self.model).observe(finish.usage.completion_tokens)
 
+    def see_retrieval(self, prompt_tokens: int) -> None:
+        """In place of events, for a request to embed or rerank that has succeeded."""
+        self.status = 200
+        self._retrieved_tokens = prompt_tokens
+        self._metrics.finished.labels(self.model, "stop").inc()
+        self._metrics.prompt.labels(self.model).observe(prompt_tokens)
+
     def end(self) -> None:
         seconds = time.monotonic() - self._started
         if self.status == 200:
@@ -116,5 +124,7 @@ class RequestMetrics:
             facts |= {"prompt_tokens": first.prompt_tokens, "cached_tokens": first.cached_tokens}
             facts["completion_tokens"] = sum(finish.usage.completion_tokens for finish in self._finishes)
             facts["first_token_seconds"] = round(self._first or 0, 3)
+        elif self._retrieved_tokens:
+            facts["prompt_tokens"] = self._retrieved_tokens
         facts["seconds"] = round(seconds, 3)
         log.info(" ".join(f"{name}={value}" for name, value in facts.items()), extra={"facts": facts})

@@ -14,6 +14,7 @@ from tokenloom.api.service import Call
 from tokenloom.api.wire import Endpoint, WireProtocol
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
+from tokenloom.options.body import expect
 
 _MOST_TEXTS = 2048
 
@@ -43,12 +44,17 @@ async def _run(
     """The model's name, a row for each text, and the tokens that were read. With a query, it reranks."""
     body.accept(["user"])
     async with call.retriever(body, "embed" if query is None else "rerank") as model:
+        assert call.metrics is not None, "its endpoint says that it runs a model"
+        call.metrics.model = model.name
+        call.headers["X-Request-Id"] = call.metrics.request_id
         options = model.read_options(body)
         call.report_ignored(call.check_unread(body))
         passages = await call.in_thread(model.prepare, texts, query, options, param)
         result = model.engine.submit(passages)
     rows = await asyncio.wrap_future(result)  # a hang-up cancels both
-    return model.name, options.shortened(rows), sum(passage.num_tokens for passage in passages)
+    num_tokens = sum(passage.num_tokens for passage in passages)
+    call.metrics.see_retrieval(num_tokens)
+    return model.name, options.shortened(rows), num_tokens
 
 
 def _embedding_items(vectors: NDArray[np.float32], form: str) -> list[Json]:
@@ -85,11 +91,11 @@ async def _rerank(call: Call) -> Json:
 
 
 def _texts(value: Any, param: str) -> list[str]:
-    if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
+    if not isinstance(value, list):
         raise RequestError(f"{param} is required: a string or a list of them", param)
     if len(value) > _MOST_TEXTS:
         raise RequestError(f"{param} has {len(value)} texts, and the limit is {_MOST_TEXTS}", param)
-    return value
+    return [expect(text, str, f"{param}[{index}]") for index, text in enumerate(value)]
 
 
 _TRUNCATION = {"truncate": schemas.BOOLEAN, "truncate_prompt_tokens": schemas.INTEGER}
@@ -114,12 +120,14 @@ PROTOCOL = WireProtocol(
             summary="OpenAI's embeddings",
             request_schema=schemas.request_body(_EMBEDDING_FIELDS | _TRUNCATION, "input"),
             handler=_embeddings,
+            is_measured=True,
         ),
         Endpoint(
             paths=("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking"),
             summary="Orders documents by their relevance to a query",
             request_schema=schemas.request_body(_RERANK_FIELDS | _TRUNCATION, "query", "documents"),
             handler=_rerank,
+            is_measured=True,
         ),
     ),
 )

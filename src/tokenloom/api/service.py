@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 
 from tokenloom.api.bodies import ignored_header, parse_body
 from tokenloom.api.errors import HttpError
-from tokenloom.api.metrics import Metrics
+from tokenloom.api.metrics import Metrics, RequestMetrics
 from tokenloom.api.responses.store import ResponseStore
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cancellation import Abandoned
@@ -55,28 +55,37 @@ class Service:
     def resolve(self, name: Any, task: Task = "generate") -> str:
         """With one model for the task, and not under --strict, any name will do.
 
-        A model that is loaded on first use and has no `task` in its settings is taken to generate, unless it is named.
+        A model whose task is not known is taken to generate, unless it is named.
         """
         registry = self.registry
         is_listed = name in registry.names
         if is_listed and registry.task_of(name) in (task, None):
             return str(name)
         names = [each for each in registry.names if (registry.task_of(each) or "generate") == task]
-        if names and (name in (None, "") or (len(names) == 1 and not self.settings.strict)):
+        unknown = [each for each in registry.names if registry.task_of(each) is None and each not in names]
+        is_flagged = {"embed": self.settings.embedding_model, "rerank": self.settings.rerank_model}.get(task)
+        is_only_one = len(names) == 1 and (is_flagged or not unknown)  # another's vectors would spoil an index
+        if names and (name in (None, "") or (is_only_one and not self.settings.strict)):
             return names[0]
         if is_listed:
             raise _wrong_task(name, registry.task_of(name) or "generate", task)
-        if not names:
-            message = f"this server has no model for that; name one that it lists, or start it with {_FLAGS[task]}"
+        if not (names or unknown):
+            message = f"this server has no model for {_ROUTES[task]}; start it with {_FLAGS[task]}"
             raise HttpError(400, message, "model", "model_not_found")
-        message = f"the model {str(name)[:200]!r} is not served here; these are: {', '.join(names)}"
+        message = f"the model {str(name or '')[:200]!r} is not served here; these are: {', '.join(names + unknown)}"
         raise HttpError(404, message, "model", "model_not_found")
+
+    def resolve_any(self, name: Any) -> str:
+        """For a route that every kind of model has."""
+        names = self.registry.names
+        return str(name) if name in names else self.resolve(name, self.registry.task_of(names[0]) or "generate")
 
 
 class Call:
     """One HTTP request, whose body has arrived. It lasts as long as its answer, so it does not keep that body."""
 
-    def __init__(self, service: Service, http: HttpRequest, data: bytes) -> None:
+    def __init__(self, service: Service, http: HttpRequest, data: bytes, metrics: RequestMetrics | None) -> None:
+        self.metrics = metrics  # if its endpoint runs a model
         self.service = service
         self.http = http
         self.owner: str = http.scope["owner"]  # a digest of the caller's key
@@ -131,7 +140,7 @@ class Call:
 
 
 def _wrong_task(name: str, own: Task, wanted: Task) -> HttpError:
-    message = f"{name} is served for {_ROUTES[own]}; for {_ROUTES[wanted]}, start the server with {_FLAGS[wanted]}"
+    message = f"{name} is served for {_ROUTES[own]}, and not for {_ROUTES[wanted]}"
     return HttpError(400, message, "model", "model_not_found")
 
 

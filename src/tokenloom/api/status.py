@@ -15,6 +15,7 @@ def _card(service: Service, name: str) -> Json:
     created_at = datetime.fromtimestamp(service.started, UTC).isoformat()
     card |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}  # Anthropic's
     card["state"] = service.registry.state(name)
+    card["task"] = service.registry.task_of(name) or "generate"
     if (model := service.registry.peek(name)) is not None:
         card["max_model_len"] = card["max_input_tokens"] = model.context
     return card
@@ -35,10 +36,7 @@ async def _current_model(call: Call) -> Json:
 
 
 async def _one_model(call: Call) -> Json:
-    service = call.service
-    name = call.http.path_params["name"]
-    task = service.registry.task_of(service.registry.names[0]) or "generate"
-    return _card(service, name if name in service.registry.names else service.resolve(name, task))
+    return _card(call.service, call.service.resolve_any(call.http.path_params["name"]))
 
 
 async def _health(call: Call) -> Response:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from tokenloom.api import schemas
 from tokenloom.api.bodies import Json
@@ -14,24 +15,43 @@ from tokenloom.options import Body, read_options
 from tokenloom.serving.images import Shown
 from tokenloom.serving.inputs import Conversation
 from tokenloom.serving.model import Model
+from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.validation import check_list_lengths
+
+_SPECIAL_FLAGS = ("add_special_tokens", "add_special", "add_bos_token")
 
 
 def about_model(answer: Callable[[Body, Model], Json]) -> Callable[[Call], Awaitable[Json]]:
     """A handler that finds the body's model, and has `answer` do the rest in a thread."""
 
-    def checked(call: Call, body: Body, model: Model) -> Json:
-        check_list_lengths(body, model.settings)
-        result = answer(body, model)
-        call.report_ignored(call.check_unread(body))
-        return result
-
     async def handler(call: Call) -> Json:
         body = await call.read_body()
         async with call.model(body) as model:
-            return await call.in_thread(checked, call, body, model)
+            return await call.in_thread(_checked, call, body, model, answer)
 
     return handler
+
+
+def about_any_model(
+    of_model: Callable[[Body, Model], Json], of_retriever: Callable[[Body, Retriever], Json]
+) -> Callable[[Call], Awaitable[Json]]:
+    """The same, for a route that a model which embeds or reranks has too."""
+
+    async def handler(call: Call) -> Json:
+        body = await call.read_body()
+        async with call.service.registry.use(call.service.resolve_any(body.take("model"))) as model:
+            return await call.in_thread(
+                _checked, call, body, model, of_model if isinstance(model, Model) else of_retriever
+            )
+
+    return handler
+
+
+def _checked(call: Call, body: Body, model: Model | Retriever, answer: Callable[[Body, Any], Json]) -> Json:
+    check_list_lengths(body, model.settings)
+    result = answer(body, model)
+    call.report_ignored(call.check_unread(body))
+    return result
 
 
 def _rendered(body: Body, model: Model, adapter: ProtocolAdapter | None = None) -> tuple[str, Shown]:
@@ -51,7 +71,7 @@ def conversation_tokens(body: Body, model: Model, adapter: ProtocolAdapter | Non
     return model.prompts.images.encode(tokenizable(text, model), shown)[0]
 
 
-def tokenizable(text: str, model: Model) -> str:
+def tokenizable(text: str, model: Model | Retriever) -> str:
     """Tokenizing takes some hundred bytes of memory for each character."""
     most = max(1 << 20, 16 * model.context)
     if len(text) > most:
@@ -61,34 +81,44 @@ def tokenizable(text: str, model: Model) -> str:
 
 def _tokens(body: Body, model: Model) -> list[int]:
     tokenizer = model.tokenizer
-    flags = [body.optional(name, bool) for name in ("add_special_tokens", "add_special", "add_bos_token")]
+    body.accept(_SPECIAL_FLAGS)
     if body.take("messages") is not None:
         return conversation_tokens(body, model)
     if isinstance(body.raw("text"), list):  # TabbyAPI's way to send a conversation
         return conversation_tokens(Body({"messages": body.raw("text")}), model)
+    text, adds_special = _plain_text(body, model)
+    if body.take("parse_special") is False or body.take("encode_special_tokens") is False:
+        return tokenizer.encode_fragment(text)
+    return tokenizer.encode(text, adds_special)
+
+
+def _plain_text(body: Body, model: Model | Retriever) -> tuple[str, bool]:
+    """And whether it gets the special tokens that go around a text."""
     name = next((name for name in ("prompt", "content", "text", "input") if body.raw(name) is not None), None)
     if name is None:
         raise RequestError("prompt (or content, text, input or messages) is required", "prompt")
-    text = tokenizable(body.optional(name, str) or "", model)
-    if body.take("parse_special") is False or body.take("encode_special_tokens") is False:
-        return tokenizer.encode_fragment(text)
-    return tokenizer.encode(text, next((flag for flag in flags if flag is not None), name != "content"))
+    flags = [body.optional(name, bool) for name in _SPECIAL_FLAGS]
+    adds_special = next((flag for flag in flags if flag is not None), name != "content")
+    return tokenizable(body.optional(name, str) or "", model), adds_special
 
 
 def tokenize(body: Body, model: Model) -> Json:
-    tokens = _tokens(body, model)
-    data = model.tokenizer.vocabulary.data
-    answer = {
-        "tokens": tokens,
-        "count": len(tokens),
-        "length": len(tokens),
-        "max_model_len": model.context,
-    }
+    return _listed(body, _tokens(body, model), model.context, model.tokenizer.vocabulary.data.__getitem__)
+
+
+def _tokenize_for_retrieval(body: Body, model: Retriever) -> Json:
+    text, adds_special = _plain_text(body, model)
+    (encoding,) = model.tokenizer.encode_batch_fast([text], add_special_tokens=adds_special)  # without the GIL
+    return _listed(body, encoding.ids, model.context, lambda token: str(model.tokenizer.id_to_token(token)).encode())
+
+
+def _listed(body: Body, tokens: list[int], context: int, data_of: Callable[[int], bytes]) -> Json:
+    answer: Json = {"tokens": tokens, "count": len(tokens), "length": len(tokens), "max_model_len": context}
     if body.take("with_pieces"):
-        return answer | {"tokens": [{"id": token, "piece": _piece(data[token])} for token in tokens]}
-    return answer | (
-        {"token_strs": [data[t].decode(errors="replace") for t in tokens]} if body.take("return_token_strs") else {}
-    )
+        return answer | {"tokens": [{"id": token, "piece": _piece(data_of(token))} for token in tokens]}
+    if body.take("return_token_strs"):
+        return answer | {"token_strs": [data_of(token).decode(errors="replace") for token in tokens]}
+    return answer
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -98,12 +128,26 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
+def _given_tokens(body: Body, vocab_size: int) -> list[int]:
     tokens = body.raw("tokens")
-    tokenizer = model.tokenizer
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         raise RequestError("tokens must be a list of token ids", "tokens")
-    check_tokens(tokens, tokenizer.vocabulary.size, "tokens")
+    check_tokens(tokens, vocab_size, "tokens")
+    return tokens
+
+
+def _detokenize_for_retrieval(field: tuple[str, ...], body: Body, model: Retriever) -> Json:
+    tokens = _given_tokens(body, model.tokenizer.get_vocab_size())
+    return dict.fromkeys(field, model.tokenizer.decode(tokens, body.take("decode_special_tokens") is False))
+
+
+def _detokenizer(*field: str) -> Callable[[Call], Awaitable[Json]]:
+    return about_any_model(partial(detokenize, field), partial(_detokenize_for_retrieval, field))
+
+
+def detokenize(field: tuple[str, ...], body: Body, model: Model) -> Json:
+    tokenizer = model.tokenizer
+    tokens = _given_tokens(body, tokenizer.vocabulary.size)
     if body.take("decode_special_tokens") is False:
         tokens = [token for token in tokens if token not in tokenizer.vocabulary.control]
     return dict.fromkeys(field, tokenizer.decode(tokens))
@@ -141,7 +185,7 @@ PROTOCOL = WireProtocol(
             paths=("/tokenize", "/v1/token/encode", "/extras/tokenize"),
             summary="Text or messages to tokens",
             request_schema=_TO_TOKENS,
-            handler=about_model(tokenize),
+            handler=about_any_model(tokenize, _tokenize_for_retrieval),
         ),
         Endpoint(
             paths=("/extras/tokenize/count",),
@@ -153,13 +197,13 @@ PROTOCOL = WireProtocol(
             paths=("/detokenize",),
             summary="Tokens to text",
             request_schema=_TO_TEXT,
-            handler=about_model(partial(detokenize, ("prompt", "content"))),
+            handler=_detokenizer("prompt", "content"),
         ),
         Endpoint(
             paths=("/v1/token/decode", "/extras/detokenize"),
             summary="Tokens to text",
             request_schema=_TO_TEXT,
-            handler=about_model(partial(detokenize, ("text",))),
+            handler=_detokenizer("text"),
         ),
         Endpoint(
             paths=("/apply-template",),

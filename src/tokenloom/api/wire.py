@@ -79,6 +79,7 @@ class Endpoint:
     handler: Callable[[Call], Awaitable[Json | Response]] | None = None
     content_type: str = "application/json"
     is_public: bool = False  # it needs no key
+    is_measured: bool = False  # its handler runs a model, so it is logged and measured as an adapter's requests are
 
 
 def data_event(chunk: Json, number: int) -> bytes:

@@ -52,6 +52,7 @@ class NativeRetrieval:
         progress: Callable[[float], None],
         packed_file: PackedFile | None,
     ) -> None:
+        self.tokenizer = tokenizer.library
         self._tokenizer = tokenizer
         self._positions = model.body.positions
         self._pipeline = pipeline = model.pipeline

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from tokenloom.backends.encoder import Sliced
@@ -34,6 +35,7 @@ class RetrievalBackend(Protocol):
     """Texts in, and a vector or a score for each out."""
 
     traits: RetrievalTraits
+    tokenizer: tokenizers.Tokenizer  # for the routes that count tokens; any thread may use it
 
     def prepare(self, texts: Sequence[str], query: str | None, prompt: str, cut_at: int | None) -> Iterator[Passage]:
         """Any thread may call it. Without `cut_at`, a passage may be too long to run."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import sentence_transformers
+import tokenizers
 import torch
 from numpy.typing import NDArray
 
@@ -26,8 +27,11 @@ class SentenceTransformersBackend:
         try:
             model: Any = kind(name, revision=revision, device=device, trust_remote_code=False, model_kwargs=loading)
             min_tokens = model.tokenizer.num_special_tokens_to_add(pair=reranks) + 1
+            self.tokenizer = tokenizers.Tokenizer.from_str(model.tokenizer.backend_tokenizer.to_str())
         except Exception as error:  # the library has no narrower one
             raise SetupError(f"cannot load {name}: {first_line(error, 300)}") from None
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
         self._model = model
         self._compute = model.predict if reranks else model.encode
         self._tokenizer = copy.deepcopy(model.tokenizer)  # each call changes its settings, so threads cannot share it

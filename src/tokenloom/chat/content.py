@@ -58,8 +58,7 @@ def read_image(part: Body, is_question: bool) -> Content:
     """In the form of chat, Responses, Messages, vLLM or transformers."""
     holder = part.inner("image_url") if isinstance(part.take("image_url"), dict) else part
     detail = holder.take("detail") or part.take("detail") or "auto"
-    if is_question and str(detail) not in _DETAILS:
-        raise RequestError(f"{holder.path('detail')} must be low, auto or high", holder.path("detail"))
+    detail = checked_detail(detail, holder.path("detail")) if is_question else _DETAILS.get(str(detail), "auto")
     part.accept(["uuid"])  # vLLM takes a client's word that two images are the same. We look.
     block = part.inner("source") if isinstance(part.take("source"), dict) else holder
     block.accept(("type", "media_type", "mime_type", "format", "file_id"))
@@ -69,10 +68,26 @@ def read_image(part: Body, is_question: bool) -> Content:
     else:
         given = (block.take(name) for name in ("url", "image_url", "image", "image_pil", "path"))
         source = next((each for each in given if not isinstance(each, dict | list | int | float | None)), None)
-    image = ImagePart(
-        at=0, source=source, detail=_DETAILS.get(str(detail), "auto"), param=part.own_path, is_required=is_question
-    )
+    image = ImagePart(at=0, source=source, detail=detail, param=part.own_path, is_required=is_question)
     return Content(images=(image,))
+
+
+def checked_detail(given: object, param: str) -> str:
+    if str(given) not in _DETAILS:
+        raise RequestError(f"{param} must be low, auto or high", param)
+    return _DETAILS[str(given)]
+
+
+def read_attached(message: Body, is_question: bool) -> Content:
+    """A message's `images`, as Ollama's clients send them: each is a URL, or else plain base64."""
+    images = []
+    for index, given in enumerate(message.take("images") if message.count("images", list) else ()):
+        source = given if isinstance(given, str) else None
+        if source is not None and ":" not in source[:8]:
+            source = f"data:;base64,{source}"
+        param = f"{message.path('images')}[{index}]"
+        images.append(ImagePart(at=0, source=source, detail="auto", param=param, is_required=is_question))
+    return Content(images=tuple(images))
 
 
 def split_at_images(message: dict[str, Any]) -> list[str | ImagePart]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom.chat.content import IMAGE_PARTS, Content, joined, read_image
+from tokenloom.chat.content import IMAGE_PARTS, Content, joined, read_attached, read_image
 from tokenloom.errors import RequestError
 from tokenloom.options import Body
 from tokenloom.options.json_text import parse_json
@@ -80,7 +80,7 @@ def read_text(holder: Body, name: str = "content") -> str:
 
 def read_part(part: Body, is_question: bool = False, has_images: bool = True) -> Content:
     """What cannot be read is refused in the question. Elsewhere it would stay in the history, and fail it for good."""
-    kind = part.optional("type", str) or "text"
+    kind = part.optional("type", str) or next((name for name in IMAGE_PARTS if part.has(name)), "text")
     part.accept(_BOOKKEEPING)
     if kind in _TEXT_PARTS:
         return Content(part.optional(_TEXT_PARTS[kind], str) or "")
@@ -117,6 +117,8 @@ def _read_message(item: Body, is_question: bool) -> Message:
         thoughts.append(thought)
     else:
         content = read_content(item, is_question=is_question)
+    if role != "assistant" and (attached := read_attached(item, is_question)):
+        content = joined([attached, content])
     message: Message = {"role": role, **(content or Content(item.optional("refusal", str) or "")).fields()}
     item.accept(["refusal"])
     for name in ("name", "tool_call_id"):

@@ -34,6 +34,7 @@ _IDLE_SWITCHES = [
     "--no-mmap",
     "--no-webui",
     "--no-warmup",
+    "--no-mmproj-offload",
     "--kv-unified",
     "--enable-auto-tool-choice",
     "--enable-prefix-caching",
@@ -69,6 +70,11 @@ _SETTING_SWITCHES = {
 # Theirs for things that work otherwise here.
 _OUR_FLAGS = {
     "--speculative-config": "--draft-model and --max-draft-tokens",
+    "--runner": "--task, if the model's files do not say what it is for",
+    "--convert": "--task",
+    "--pooling": "the model's own sentence-transformers files, or a GGUF file that states it",
+    "--mm-processor-kwargs": "--image-max-tokens",
+    "--image-min-tokens": "a request's `detail`, or --image-max-tokens",
     "--limit-mm-per-prompt": "--max-images",
     "--slot-save-path": "--prefix-cache-dir",
     "--no-enable-prefix-caching": "--prefix-cache-tokens 0",

@@ -1,8 +1,9 @@
 """From an image's file to its pixels as a person sees them: upright, and in RGB."""
 
 import io
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,15 +17,21 @@ _LONGEST_SIDE = 65535  # resizing takes memory in proportion to each side, howev
 _START_OF_SCAN = b"\xff\xda"
 _MOST_SCANS = 100
 _BYTES_FOR_A_STRAY_MARKER = 1 << 15  # a phone may append a video, in which those two bytes come by chance
+_BYTES_FOR_A_PIXEL = 16  # at the worst, which is WebP with its two canvases
 _POLL_SECONDS = 0.05
 
 
 class Decoder:
-    """Any thread may use it. The images that are open at one time have no more than `max_pixels` between them."""
+    """Any thread may use it. `free_bytes` gives the memory that the process could still take.
 
-    def __init__(self, max_pixels: int) -> None:
+    The images that are open at one time have a quarter more than `max_pixels` between them. So the largest are decoded
+    one at a time, and ordinary ones go on beside them.
+    """
+
+    def __init__(self, max_pixels: int, free_bytes: Callable[[], float] = lambda: math.inf) -> None:
         self._max_pixels = max_pixels
-        self._free_pixels = max_pixels
+        self._free_bytes = free_bytes
+        self._free_pixels = max_pixels + max_pixels // 4
         self._freed = threading.Condition()
 
     @contextmanager
@@ -34,6 +41,10 @@ class Decoder:
             image = source if isinstance(source, Image.Image) else _read_header(source)
         self._check_size(*image.size)
         with self._room_for(image.width * image.height):
+            if _BYTES_FOR_A_PIXEL * image.width * image.height > self._free_bytes():
+                raise RequestError(
+                    f"the image has {image.width} by {image.height} pixels, too many for the free memory"
+                )
             with _as_request_error():
                 if image is source:
                     image = image.copy()
@@ -80,7 +91,8 @@ def _as_request_error() -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise RequestError(f"the image has too many pixels: {first_line(error, 200)}") from None
     except Exception as error:  # for a broken file, Pillow raises nearly every kind
-        raise RequestError(f"the image cannot be decoded: {first_line(error, 200) or type(error).__name__}") from None
+        reason = first_line(error, 200) or type(error).__name__
+        raise RequestError(f"the image cannot be decoded; it may be corrupt, cut short or closed ({reason})") from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

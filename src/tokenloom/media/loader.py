@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,15 +21,17 @@ ImageSource = str | bytes | os.PathLike[str] | Image.Image
 
 _REMEMBERED = 4096  # files. A conversation sends its images again in each turn.
 _BYTES_HASHED_AT_ONCE = 1 << 22
+_LONGEST_PATH = 255
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class ImageLimits(NamedTuple):
-    """The operator's."""
+    """The operator's, and the machine's."""
 
     max_bytes: int
     max_pixels: int
     allowed_hosts: Sequence[str]
+    free_bytes: Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class ImageLoader:
 
     def __init__(self, limits: ImageLimits) -> None:
         self._max_bytes = limits.max_bytes
-        self._decoder = Decoder(limits.max_pixels)
+        self._decoder = Decoder(limits.max_pixels, limits.free_bytes)
         self._fetcher = Fetcher(limits.allowed_hosts, limits.max_bytes)
         self._lock = threading.Lock()
         self._known: OrderedDict[Hashable, tuple[tuple[int, int], bytes]] = OrderedDict()
@@ -62,7 +64,7 @@ class ImageLoader:
                 return Picture(image.size, _digest(image), _bare_copy(image), self._decoder)
         data = self._read(source, deadline)
         if len(data) > self._max_bytes:
-            raise self._too_large()
+            raise RequestError(f"the image has more than {self._max_bytes} bytes, which is the limit")
         key = owner, hashlib.sha256(data).digest()  # with the owner, so that its speed shows nobody what others sent
         with self._lock:
             known = self._known.pop(key, None)
@@ -87,10 +89,9 @@ class ImageLoader:
         source = source.strip()
         if source[:5].lower() == "data:":
             return _data_in(source)
+        if ":" not in source[:8] and len(source) > _LONGEST_PATH:
+            raise RequestError("the image is no URL; base64 needs a prefix such as data:image/png;base64,")
         return self._fetcher.fetch(source, deadline)
-
-    def _too_large(self) -> RequestError:
-        return RequestError(f"the image has more than {self._max_bytes} bytes, which is the limit")
 
 
 def _data_in(url: str) -> bytes:

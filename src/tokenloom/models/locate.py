@@ -58,6 +58,12 @@ def locate(model: str, wanted: Wanted = _ANY) -> Path:
     return _on_disk(model, wanted) or _download(model, wanted)
 
 
+def folder_on_disk(model: str, wanted: Wanted = _ANY) -> Path | None:
+    """The model's folder, if it is one with a config and is here already."""
+    path = _on_disk(model, wanted)
+    return path if path and (path / "config.json").exists() else None
+
+
 def locate_lora(source: str) -> Path:
     if os.path.exists(path := Path(os.path.expanduser(source))):
         return path

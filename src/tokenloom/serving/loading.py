@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.backends.ledger import MemoryAccount
-from tokenloom.backends.machine import return_freed_memory
+from tokenloom.backends.machine import free_memory, return_freed_memory
 from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Backend, Capacity, Traits
 from tokenloom.backends.runtime import current_runtime
@@ -25,11 +25,11 @@ from tokenloom.decoding.processor_loading import load_processors
 from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.engine.drafting.draft_model import DraftModel
 from tokenloom.errors import RequestError, SetupError, TooLargeError, UnsupportedError
-from tokenloom.files import read_text
+from tokenloom.files import read_json, read_text
 from tokenloom.media.loader import ImageLimits, ImageLoader
 from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.locate import Wanted, hub_templates, locate_lora, open_checkpoint
+from tokenloom.models.locate import Wanted, folder_on_disk, hub_templates, locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
 from tokenloom.models.retrieval import task_of
 from tokenloom.models.retrieval.pipeline import Task
@@ -78,6 +78,16 @@ def open_loader(settings: EngineSettings) -> "ModelLoader | RetrievalLoader":
     return ModelLoader(settings, checkpoint, processors, operators)
 
 
+def known_task(settings: EngineSettings) -> Task | None:
+    """As far as the settings or a few small files say. It downloads nothing, and leaves any error to the load."""
+    if settings.task != "auto":
+        return settings.task
+    with suppress(SetupError, OSError):
+        if folder := folder_on_disk(settings.model, Wanted(settings.revision, settings.hf_file)):
+            return task_of(Checkpoint(settings.model, folder, read_json(folder / "config.json"), {}, (), ""))
+    return None
+
+
 class ModelLoader:
     """For a model that generates. `operators` are the defaults of requests that the operator has set."""
 
@@ -106,7 +116,9 @@ class ModelLoader:
         self._mtp_file = draft if draft and is_only_mtp(draft) else None
         self._tokenizer_file = TokenizerFile(checkpoint.tokenizer_json, checkpoint.named_tokens, checkpoint.end_tokens)
         self._image_loader = ImageLoader(
-            ImageLimits(settings.max_image_bytes, settings.max_image_pixels, settings.allowed_media_domains)
+            ImageLimits(
+                settings.max_image_bytes, settings.max_image_pixels, settings.allowed_media_domains, free_memory
+            )
         )
         self._vision: VisionLoader | None = None
         self._why_blind = ""  # for the error about an image

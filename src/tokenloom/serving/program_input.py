@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from tokenloom.chat.content import checked_detail
 from tokenloom.chat.messages import read_messages
 from tokenloom.errors import RequestError
 from tokenloom.media.loader import ImageSource
@@ -15,26 +16,37 @@ from tokenloom.options import Body
 from tokenloom.serving.inputs import Conversation
 
 Messages = Sequence[Mapping[str, Any]]
-Pictures = ImageSource | Sequence[ImageSource]  # here a text is a path, unless it is a URL
+Pictures = ImageSource | Sequence[ImageSource] | None  # here a text is a path, unless it is a URL
 
 _OBJECTS = (bytes, bytearray, os.PathLike, Image.Image)
 _URL = re.compile(r"\s*(data:|https?://)", re.IGNORECASE)
 
 
-def read_conversation(messages: str | Messages, images: Pictures = ()) -> Conversation:
-    """A text is the user's one message. The images are added to the user's last."""
+def read_conversation(messages: str | Messages, images: Pictures = None, detail: str | None = None) -> Conversation:
+    """A text is the user's one message.
+
+    As in transformers, the images fill any parts that have only their type. The rest go into the user's last message.
+    """
     listed: list[dict[str, Any]] = (
         [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(item) for item in messages]
     )
-    listed = [_with_parts(message, message.pop("images", None) or ()) for message in listed]
-    if _as_list(images):
+    left = _as_list(images)
+    for message in listed:
+        if isinstance(message.get("content"), list):
+            message["content"] = [
+                left.pop(0) if left and part == {"type": "image"} else part for part in message["content"]
+            ]
+    listed = [_with_parts(message, message.pop("images", None)) for message in listed]
+    if left:
         users = [index for index, message in enumerate(listed) if message.get("role") == "user"]
         if not users:
             raise RequestError("images need a user's message to go with", "images")
-        listed[users[-1]] = _with_parts(listed[users[-1]], images)
+        listed[users[-1]] = _with_parts(listed[users[-1]], left)
     read = read_messages(Body({"messages": listed}))
     for image in (image for message in read for image in message.get("images", ())):
         image["source"] = _source(image["source"], image["param"])
+        if detail is not None and image["detail"] == "auto":
+            image["detail"] = checked_detail(detail, "detail")
     return Conversation(read)
 
 
@@ -52,6 +64,8 @@ def _with_parts(message: dict[str, Any], images: Pictures) -> dict[str, Any]:
 
 
 def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -14,7 +14,7 @@ from tokenloom.backends.runtime import current_runtime
 from tokenloom.errors import SetupError, TokenloomError, forget_frames
 from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.serving.backend_selection import Progress
-from tokenloom.serving.loading import open_loader
+from tokenloom.serving.loading import known_task, open_loader
 from tokenloom.serving.model import Model
 from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
@@ -40,7 +40,7 @@ class ModelState(enum.StrEnum):
 @dataclass(eq=False)
 class _Entry:
     settings: EngineSettings
-    task: Task | None  # None while only its files could say
+    task: Task | None  # None if that was not known at the start. It stays so, lest a default change while serving.
     state: ModelState = ModelState.LISTED
     model: Loaded | None = None  # while it is ready or draining
     loading: asyncio.Task[Loaded | str] | None = None  # while it is loading; it gives the model or an error's text
@@ -65,7 +65,7 @@ class ModelRegistry:
 
     def __init__(self, listed: Sequence[EngineSettings], max_loaded: int) -> None:
         self._max_loaded = max_loaded
-        self._entries = [_Entry(each, None if each.task == "auto" else each.task) for each in listed]
+        self._entries = [_Entry(each, known_task(each)) for each in listed]
         self._by_name: dict[str, _Entry] = {}
         for entry in self._entries:
             for name in (entry.settings.name, *entry.settings.loras):
@@ -101,7 +101,7 @@ class ModelRegistry:
         return "failed" if all(entry.has_failed for entry in self._entries) else "ok"
 
     def task_of(self, name: str) -> Task | None:
-        """What the model is for, if its settings say so or it has been loaded at the start."""
+        """What the model is for, if that was known at the start."""
         return self._by_name[name].task
 
     def preload(self, progress: Progress, name: str | None = None) -> None:

@@ -46,6 +46,7 @@ class Retriever:
         self.context = context
         self.dimensions = backend.traits.dimensions
         self.engine = engine
+        self.tokenizer = backend.tokenizer
         self._traits = backend.traits
         self._backend: RetrievalBackend | None = backend
 
@@ -65,9 +66,12 @@ class Retriever:
         if backend is None:
             raise EngineError("the model is shutting down")
         self.engine.check_capacity()
-        self._check_characters(query or "", "query")
-        for index, text in enumerate(texts):
-            self._check_characters(text, f"{param}[{index}]")
+        query = query and self._checked(query, options, "query")
+        texts = [self._checked(text, options, f"{param}[{index}]") for index, text in enumerate(texts)]
+        if query and options.cut_at is None:
+            (alone,) = backend.prepare([""], query, options.prompt, None)
+            if alone.num_tokens > self.context:
+                raise self._bad_length(alone.num_tokens, "query", is_pair=False)
         passages = []
         for index, passage in enumerate(backend.prepare(texts, query, options.prompt, options.cut_at)):
             if not 0 < passage.num_tokens <= self.context:
@@ -80,9 +84,16 @@ class Retriever:
         self._backend = None
         self.engine.stop(seconds)
 
-    def _check_characters(self, text: str, param: str) -> None:
-        if len(text) > (most := max(_LONGEST_TEXT, 16 * self.context)):
-            raise RequestError(f"{param} has {len(text)} characters, and the limit is {most}", param)
+    def _checked(self, text: str, options: RetrievalOptions, param: str) -> str:
+        """Tokenizing takes much memory, so a text that is far too long is cut or refused before."""
+        if len(text) > (most := max(_LONGEST_TEXT, 16 * self.context)) and options.cut_at is None:
+            message = f"{param} has {len(text)} characters, and the limit is {most}; send truncate: true to cut it"
+            raise RequestError(message, param, "context_length_exceeded")
+        try:
+            text[:most].encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"{param} has half of a surrogate pair, which is no character", param) from None
+        return text[:most]
 
     def _bad_length(self, num_tokens: int, param: str, is_pair: bool) -> RequestError:
         if num_tokens == 0:

@@ -17,7 +17,7 @@ from tokenloom.errors import SetupError, UnsupportedError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.graph import Embedding
 from tokenloom.models.retrieval import RetrievalModel, build_retrieval_model
-from tokenloom.models.retrieval.pipeline import Task
+from tokenloom.models.retrieval.pipeline import Task, stated_task
 from tokenloom.serving.backend_selection import Progress
 from tokenloom.serving.cache_folders import packed_file, weight_folder
 from tokenloom.serving.retrieval import Retriever
@@ -40,6 +40,10 @@ class RetrievalLoader:
         if settings.lora or settings.draft_model or settings.mmproj or settings.backend == "llamacpp":
             flags = "--lora, --draft-model, --mmproj and --backend llamacpp"
             raise SetupError(f"{settings.model} is a model to {task} with, and {flags} are for those that generate")
+        stated = stated_task(source) if isinstance(source, Checkpoint) else None
+        if (stated, task) == ("embed", "rerank"):
+            raise SetupError(f"{settings.model} is an embedding model; reranking takes a cross-encoder")
+        self._is_misused = (stated, task) == ("rerank", "embed")
         self.task = task
         self._settings = settings
         self._source = source
@@ -60,6 +64,8 @@ class RetrievalLoader:
         settings = self._settings
         if idle := sorted(settings.model_fields_set - RETRIEVAL_SETTINGS):
             log.info("These flags have no effect on %s: --%s", settings.name, " --".join(idle).replace("_", "-"))
+        if self._is_misused:
+            log.warning("%s is a reranker, so its vectors will mean little; see --rerank-model", settings.model)
         with ExitStack() as unless_loaded:
             account = unless_loaded.enter_context(
                 closing(current_runtime().memory.open(settings.model, self.weight_bytes))
@@ -74,6 +80,10 @@ class RetrievalLoader:
             unless_loaded.pop_all()  # the engine closes it now
         return_freed_memory()
         log.info("Loaded %s: %s (%s)", settings.model, traits.description, self._reason)
+        if context < (settings.max_model_len or 0):
+            log.warning(
+                "The context is lowered from %d to %d tokens, which the model allows", settings.max_model_len, context
+            )
         result = f"vectors of {traits.dimensions} dimensions" if self.task == "embed" else "scores"
         log.info("It gives %s, for inputs of up to %d tokens", result, context)
         return Retriever(settings, self.task, context, backend, engine)

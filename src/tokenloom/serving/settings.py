@@ -186,7 +186,7 @@ class EngineSettings(BaseModel):
     max_image_bytes: int = Field(default=24 << 20, ge=1)
     """Limit on the size of an image's file."""
     max_image_pixels: int = Field(default=1 << 26, ge=1, le=160_000_000)
-    """Limit on an image's pixels, and on those of all that are being decoded at once."""
+    """Limit on an image's pixels. While it is decoded, each takes up to 16 bytes."""
     max_fetch_seconds: float = Field(default=20.0, gt=0)
     """Limit on the time that fetching a request's images may take."""
     max_stops: int = Field(default=1024, ge=0)

@@ -32,7 +32,7 @@ class EncoderTokenizer:
     """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, for_pairs: bool, lowers_case: bool) -> None:
-        self._tokenizer = tokenizer
+        self.library = tokenizer
         self._lowers_case = lowers_case
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -65,7 +65,7 @@ class EncoderTokenizer:
             size += len(text)
             if size >= _CHARACTERS_AT_ONCE or index == len(texts):
                 cancellation.check()
-                yield from (each.ids for each in self._tokenizer.encode_batch_fast(batch, add_special_tokens=False))
+                yield from (each.ids for each in self.library.encode_batch_fast(batch, add_special_tokens=False))
                 batch = []
                 size = 0
 

@@ -130,7 +130,7 @@ $("curl").onclick = async () => {
 
 try {
   const { data } = await (await request("v1/models")).json();
-  $("model").append(...data.map(({ id }) => new Option(id)));
+  $("model").append(...data.filter(({ task }) => task === "generate").map(({ id }) => new Option(id)));
   $("message").focus();
   watch();
 } catch (error) {

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenloom.errors import SetupError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.gguf.container import read_parts
 from tokenloom.models.gguf.naming import translate
@@ -23,6 +24,8 @@ _SAMPLING = {
 def read_gguf(name: str, files: Sequence[WeightFile]) -> Checkpoint:
     """The files are all the parts of one model, in order."""
     metadata, tensors = restate(name, *read_parts(files))
+    if metadata.get("general.architecture") == "clip":
+        raise SetupError(f"{name} is only the part of a model that sees; serve that model, and give this as --mmproj")
     vocabulary = GgufVocabulary(name, metadata)
     config, tensors, unknown_keys = translate(metadata, join_nvfp4(name, tensors))
     templates = {

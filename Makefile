@@ -13,13 +13,15 @@ serve: install
 	$(BIN)/tokenloom serve $(MODEL) $(FLAGS)
 
 # Most tests use one core. FLAGS="-n 0" runs them in one process, as a debugger needs.
+# They start many servers, each of which would compile the source again where Python is told to write no bytecode.
 test: dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(FLAGS)
 
 # The first run builds llama.cpp, which takes about ten minutes on two cores. It also needs Chromium.
 BACKEND_TESTS := $(addprefix tests/api/test_,limits.py logprobs.py requests.py structured.py tools.py other_servers.py)
 test-extras: $(VENV)/extras-installed $(LLAMA_CPP)
-	LLAMA_CPP_SOURCE=$(abspath $(LLAMA_CPP)) $(BIN)/python -m pytest -m extras
+	LLAMA_CPP_SOURCE=$(abspath $(LLAMA_CPP)) $(BIN)/python -m pytest -m "extras or slow"
 	$(BIN)/python -m pytest $(BACKEND_TESTS) --serve="--backend torch"
 	$(BIN)/python -m pytest $(BACKEND_TESTS) --gguf Q8_0 --serve="--backend llamacpp"
 

@@ -19,10 +19,14 @@ from tokenloom.serving.settings import EngineSettings
 SYSTEM = {"role": "system", "content": models.PROSE[:500]}
 THINKING = models.chat_template("qwen3_5_think")  # it opens a thought, and drops that from the next turn's prompt
 WORDS = [260, 282, 284, 288]  # few, so that the answer repeats itself and n-grams get drafted
+EACH_KIND = ("qwen3.5", "gemma4 e2b", "lfm3", "nemotron moe", "glm")  # of cache, and of recurrence
 PLAIN = Options(seed=1, max_tokens=40, logprobs=2, ignore_eos=True, allowed_token_ids=WORDS, temperature=0.3)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[name if name in EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
+)
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("family")
     config = FAMILIES[request.param] | {"vocab_size": VOCAB}

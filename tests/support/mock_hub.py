@@ -46,6 +46,8 @@ def running_hub():
 
 
 class _Handler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests += 1

@@ -25,6 +25,7 @@ from tokenloom.models.vision import build_vision
 from tokenloom.models.vision.model import Size
 
 WIDE, TALL, SMALL = blotches(150, 100), blotches(70, 190, 1), blotches(31, 23, 2)
+SOME_SLOW = [pytest.param(name, marks=[pytest.mark.slow] if name.endswith(("e2b", "12b")) else []) for name in SEEING]
 SCORED = {"prompt_logprobs": 3, "logprobs": 3, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
 
 
@@ -61,7 +62,7 @@ def test_a_family_matches_transformers(name, seeing_family):
         assert error_against_transformers(name, seeing_family(name), llm) < 0.005
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_quantized_it_has_the_same_bits_cold_and_warm_under_load_and_on_any_kernels(name, seeing_family):
     options = SCORED | {"prompt_logprobs": None}
     chats = [CHAT, CHAT[:1], [said("user", WIDE, "And this?")], [said("user", "Look: ", WIDE)], [said("user", "Hi")]]
@@ -79,7 +80,7 @@ def test_quantized_it_has_the_same_bits_cold_and_warm_under_load_and_on_any_kern
             llm.chat(CHAT)
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_an_image_of_any_shape_keeps_within_its_budget(name, seeing_family):
     model, _ = build_vision(models.checkpoint(seeing_family(name)), None)
     sides = st.sampled_from([1, 2, 65535]) | st.integers(1, 3000)

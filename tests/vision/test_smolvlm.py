@@ -38,7 +38,8 @@ def test_the_tiles_are_those_of_transformers(size, processor):
 
 
 @pytest.mark.extras
-def test_the_logits_are_those_of_transformers(processor):
+@pytest.mark.parametrize("quantization", ["none", "q8_0"])
+def test_the_logits_are_those_of_transformers(quantization, processor):
     import torch
 
     image = sign("Hello").crop((0, 64, 512, 192))
@@ -48,20 +49,21 @@ def test_the_logits_are_those_of_transformers(processor):
         [image], processor.apply_chat_template(messages, add_generation_prompt=True), return_tensors="pt"
     )
     reference = models.reference(SMOLVLM, "AutoModelForImageTextToText")
-    for quantization, tolerance in (("none", 0.02), ("q8_0", 1.0)):
-        with LLM(SMOLVLM, quantization=quantization) as llm:
-            answer = llm.chat(messages, **options)
-        tokens = [token.id for token in answer.prompt_tokens + answer.tokens]
-        assert tokens[:-12] == inputs["input_ids"][0].tolist() and "Hello" in answer.text
-        with torch.no_grad():
-            logits = reference(torch.tensor([tokens]), pixel_values=inputs["pixel_values"]).logits[0, -13:-1]
-        expected = models.log_softmax(logits.numpy())
-        errors = [
-            abs(top.logprob - row[top.id])
-            for token, row in zip(answer.tokens, expected, strict=True)
-            for top in token.top
-        ]
-        assert max(errors) < tolerance
+    with LLM(SMOLVLM, quantization=quantization) as llm:
+        answer = llm.chat(messages, **options)
+    tokens = [token.id for token in answer.prompt_tokens + answer.tokens]
+    assert tokens[:-12] == inputs["input_ids"][0].tolist() and "Hello" in answer.text
+    with torch.no_grad():
+        logits = reference(torch.tensor([tokens]), pixel_values=inputs["pixel_values"]).logits[0, -13:-1]
+    ids = np.array([[top.id for top in token.top] for token in answer.tokens])
+    got = np.array([[top.logprob for top in token.top] for token in answer.tokens])
+    expected = np.take_along_axis(models.log_softmax(logits.numpy()), ids, axis=1)
+    if quantization == "none":
+        assert np.abs(got - expected).max() < 0.02
+    else:
+        # Quantizing moves unlikely tokens far, so it is judged by the KL divergence over these twenty.
+        got, expected = models.log_softmax(got), models.log_softmax(expected)
+        assert (np.exp(expected) * (expected - got)).sum(axis=1).mean() < 0.02
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -26,6 +27,13 @@ def pytest_addoption(parser):
         "--real-model", default=models.SMALL, help="the model whose logits are compared with transformers'"
     )
     parser.addoption("--serve", default="", help="more flags for the server that the API tests use")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Every full collection would otherwise walk all of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,9 @@ def watch_pages(made):
     made.backend.before_step = check
 
 
-@pytest.mark.parametrize("kinds", KINDS)
+@pytest.mark.parametrize(
+    "kinds", ["full", "all", *(pytest.param(alone, marks=pytest.mark.slow) for alone in ("window", "state"))]
+)
 @settings(max_examples=20)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),

@@ -2,15 +2,15 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
-from support import protocols
+from support import protocols, tiny
 from support.client import CHAT, TEXT
 from support.families import edit_config
 from support.protocols import LLAMA, MESSAGES, RESPONSES
 from support.server import ROOT
-from support.tiny import write_model
 from tokenloom import _kernels
 from tokenloom.options import Options
 from tokenloom.serving import fingerprint
@@ -18,11 +18,18 @@ from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.loading import open_loader
 from tokenloom.serving.settings import EngineSettings
 
+write_model = partial(tiny.write_model, vocab=tiny.FEW_TOKENS)
+
 
 def fingerprint_of(folder, **settings):
     model = open_loader(EngineSettings(model=str(folder), **settings)).load()
     model.close()
     return model.fingerprint
+
+
+@pytest.fixture(scope="module")
+def instant(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("instant"))
 
 
 @pytest.fixture(scope="module")

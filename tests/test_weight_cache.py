@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.fake import outcome
-from support.tiny import write_model, write_weights
+from support.tiny import FEW_TOKENS, write_model, write_weights
 from tokenloom import _kernels
 from tokenloom.backends import weight_cache
 from tokenloom.backends.ledger import MemoryLedger
@@ -29,7 +29,7 @@ class Starts:
     """Starts one small model again and again, and counts the work."""
 
     def __init__(self, root, monkeypatch):
-        self.model = write_model(root / "model", inner=20_000)  # so that its file has several pieces
+        self.model = write_model(root / "model", inner=40_000, vocab=FEW_TOKENS)  # its file has several pieces
         self.parent = root / "cache"
         self.packed = self.hashed = 0
         chunks, digest = Weights._chunks, WeightFile.digest
@@ -126,7 +126,7 @@ def test_new_weights_under_the_old_name_size_and_date_are_noticed(starts, tmp_pa
     before = starts.answer()
     path = starts.model / "model.safetensors"
     status = path.stat()
-    write_weights(tmp_path, seed=1, inner=20_000)
+    write_weights(tmp_path, seed=1, inner=40_000, vocab=FEW_TOKENS)
     path.write_bytes((tmp_path / "model.safetensors").read_bytes())
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert before != starts.answer() == starts.answer(weight_cache=False)

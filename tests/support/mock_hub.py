@@ -20,6 +20,8 @@ def sha1(data):
 class MockHub(ThreadingHTTPServer):
     """`downloads` lists the files that were sent whole, and `requests` counts all that was asked."""
 
+    request_queue_size = 64  # the client connects from many threads, and one that finds no room waits a second
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"

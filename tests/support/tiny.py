@@ -15,6 +15,8 @@ from tokenloom.models.locate import locate
 from tokenloom.serving.registry import ModelRegistry
 from tokenloom.serving.settings import EngineSettings
 
+FEW_TOKENS = 512  # a vocabulary for tests that load a model many times
+
 
 def write_weights(folder, seed=0, inner=32, vocab=VOCAB):
     shapes = {"model.embed_tokens": (vocab, 32), "model.norm": (32,)}
@@ -27,6 +29,15 @@ def write_weights(folder, seed=0, inner=32, vocab=VOCAB):
     save_file(weights, folder / "model.safetensors")  # it writes a new file, and moves that into place
 
 
+def cut_tokenizer(path, size):
+    """Keeps the first tokens. Reading all of them is most of the time that such a model takes to load."""
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    model = stored["model"]
+    model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < size}
+    model["merges"] = [merge for merge in model["merges"] if merge.replace(" ", "") in model["vocab"]]
+    path.write_text(json.dumps(stored))
+
+
 def write_model(folder, seed=0, inner=32, vocab=VOCAB):
     folder.mkdir(exist_ok=True)
     config = {"model_type": "llama", "vocab_size": vocab, "hidden_size": 32, "intermediate_size": inner}
@@ -34,6 +45,8 @@ def write_model(folder, seed=0, inner=32, vocab=VOCAB):
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(SMALL) / name, folder / name)
+    if vocab == FEW_TOKENS:
+        cut_tokenizer(folder / "tokenizer.json", vocab)
     write_weights(folder, seed, inner, vocab)
     return folder
 

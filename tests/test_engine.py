@@ -39,6 +39,7 @@ requests = st.tuples(st.lists(prompts, min_size=1, max_size=2), options, st.samp
 
 
 KINDS = {"full": {}, "window": {"window": 7}, "state": {"states": 1}, "all": {"window": 18, "states": 1}}
+SOME_SLOW = [pytest.param(name, marks=pytest.mark.slow) if name in ("window", "state") else name for name in KINDS]
 
 
 def watch_pages(made):
@@ -65,9 +66,7 @@ def watch_pages(made):
     made.backend.before_step = check
 
 
-@pytest.mark.parametrize(
-    "kinds", ["full", "all", *(pytest.param(alone, marks=pytest.mark.slow) for alone in ("window", "state"))]
-)
+@pytest.mark.parametrize("kinds", SOME_SLOW)
 @settings(max_examples=20)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),

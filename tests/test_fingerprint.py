@@ -29,6 +29,7 @@ def fingerprint_of(folder, **settings):
 
 @pytest.fixture(scope="module")
 def instant(tmp_path_factory):
+    """In place of the shared one, so that it has the same vocabulary as the other models here."""
     return write_model(tmp_path_factory.mktemp("instant"))
 
 

@@ -45,7 +45,7 @@ def write_model(folder, seed=0, inner=32, vocab=VOCAB):
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(SMALL) / name, folder / name)
-    if vocab == FEW_TOKENS:
+    if vocab < VOCAB:
         cut_tokenizer(folder / "tokenizer.json", vocab)
     write_weights(folder, seed, inner, vocab)
     return folder

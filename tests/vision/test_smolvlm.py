@@ -62,8 +62,7 @@ def test_the_logits_are_those_of_transformers(quantization, processor):
         assert np.abs(got - expected).max() < 0.02
     else:
         # Quantizing moves unlikely tokens far, so it is judged by the KL divergence over these twenty.
-        got, expected = models.log_softmax(got), models.log_softmax(expected)
-        assert (np.exp(expected) * (expected - got)).sum(axis=1).mean() < 0.02
+        assert models.mean_kl(expected, got) < 0.02
 
 
 @pytest.fixture(scope="module")

@@ -132,9 +132,7 @@ class KVCache:
     window: int = 0  # positions that a row sees, its own included; 0 for all
     latent_size: int = 0  # as in MLA, a value is so many of its key's first dimensions, and is not stored apart
     first_position: int = 0  # no row sees those before it
-    is_bidirectional: bool = (
-        False  # a row also sees the later rows of its block, which is an image or an encoder's input
-    )
+    is_bidirectional: bool = False  # a row also sees the later rows of its block: an image, or an encoder's input
 
     @property
     def value_size(self) -> int:
@@ -162,9 +160,8 @@ class Attention:
     cache: KVCache
     scale: float
     sinks: Tensor | None = None  # for each head, a score that joins only the softmax's denominator
-    distance_biases: Tensor | None = (
-        None  # [head, distance]: what a score gains, from the farthest key back to the farthest ahead
-    )
+    # [head, distance]: what a score gains, from the farthest key back to the farthest ahead
+    distance_biases: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import describe
+from tokenloom.cli.flags import other_flags
+from tokenloom.cli.foreign_flags import REQUEST_DEFAULTS
+from tokenloom.cli.help import GROUPS, describe
 from tokenloom.options import Options
 from tokenloom.options.reading import SPELLINGS
-from tokenloom.serving.settings import Also, EngineSettings
+from tokenloom.serving.settings import EngineSettings
 
 
 def code(names: list[str]) -> str:
@@ -41,10 +43,15 @@ def lines() -> Iterator[str]:
         "`--max-model-len` is also `TOKENLOOM_MAX_MODEL_LEN`, and `max_model_len` in a `--config` TOML file.\n"
         "A flag beats the environment, which beats the file. `--no-` turns a switch off.\n"
     )
-    yield "| Flag | Meaning |\n|---|---|"
-    for name, info in (EngineSettings.model_fields | ServerSettings.model_fields).items():
-        others = [flag for item in info.metadata if isinstance(item, Also) for flag in item.flags]
-        yield f"| {code(['--' + name.replace('_', '-'), *others])} | {describe(info)} |"
+    settings = EngineSettings.model_fields | ServerSettings.model_fields
+    for title, names in GROUPS.items():
+        yield f"### {title}\n\n| Flag | Meaning |\n|---|---|"
+        for name in names:
+            flags = ["--" + name.replace("_", "-"), *other_flags(settings[name])]
+            yield f"| {code(flags)} | {describe(settings[name])} |"
+        yield ""
+    flags = [spellings[0] for spellings in REQUEST_DEFAULTS.values()]
+    yield f"### Defaults of requests\n\nEach of llama-server's flags sets one field of `--defaults`: {code(flags)}."
 
 
 if __name__ == "__main__":

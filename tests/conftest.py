@@ -1,11 +1,15 @@
 import gc
+import json
 import os
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from support import families, models, vision
 from support.gguf_files import write_gguf
+from support.mock_hub import running_hub
 from support.server import ROOT, serving
 from support.tiny import write_model
 from tokenloom.models.locate import locate
@@ -85,6 +89,38 @@ def seeing_family(tmp_path_factory):
     """From a name in `vision.SEEING` to that model's folder."""
     root = tmp_path_factory.mktemp("seeing")
     return lambda name: vision.tiny(name, root)
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A tiny model's files, and the same as GGUF: whole, and in two parts."""
+    folder, other = tmp_path_factory.mktemp("published"), tmp_path_factory.mktemp("gguf")
+    models.save_tiny(folder, shard="300KB", hidden_size=256, intermediate_size=256, num_attention_heads=4)
+    write_gguf(folder, other / "m-Q8_0.gguf", "Q8_0", split=True)
+    write_gguf(folder, other / "m-Q8_0.gguf", "Q8_0")
+    write_gguf(folder, other / "m-Q4_0.gguf", "Q4_0")
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "chat_template.jinja").write_text(tokenizer.pop("chat_template"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    return [{file.name: file.read_bytes() for file in each.iterdir()} for each in (folder, other)]
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    """A mock of the hub that has that model, an empty cache, and an empty store of Ollama's."""
+    with running_hub() as hub:
+        hub.publish("a/plain", published[0] | {"consolidated.safetensors": b"unused", "pytorch_model.bin": b"unused"})
+        hub.publish("a/gguf", published[1] | {"eagle3-m-Q8_0.gguf": b"unused"})
+        hub.cache = tmp_path / "hub"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ from support.families import edit_config
 from support.tiny import write_model
 from tokenloom import LLM
 from tokenloom.backends.runtime import current_runtime
+from tokenloom.cli.configuration import SERVE
 from tokenloom.cli.flags import SettingSources
 from tokenloom.errors import SetupError
-from tokenloom.serving.settings import EngineSettings
 
 
 @pytest.mark.parametrize("draft_vocab", [VOCAB, VOCAB + 256])
@@ -56,17 +56,16 @@ def test_a_missing_draft_is_named_as_the_draft(instant, tmp_path):
         LLM(instant, draft_model=tmp_path / "nope.gguf")
 
 
-@pytest.mark.parametrize(
-    ("flag", "ours"), [("speculative-config", "draft-model"), ("slot-save-path", "prefix-cache-dir")]
-)
-def test_a_flag_that_works_otherwise_here_points_to_ours(flag, ours):
-    with pytest.raises(SetupError, match=f"--{flag} is not a flag; use --{ours}"):
-        SettingSources("serve", [EngineSettings], ["big", f"--{flag}", "{}"])
+def test_vllms_speculative_config_names_the_draft_model():
+    config = '{"method": "draft_model", "model": "small", "num_speculative_tokens": 3}'
+    sources = SettingSources(SERVE, ["big", "--speculative-config", config])
+    assert [(each.draft_model, each.max_draft_tokens) for each in sources.models()] == [("small", 3)]
+    assert sources.idle_flags == ["--speculative-config.method"]
 
 
 def test_llama_servers_flags_work_and_other_models_do_not_inherit_the_draft(tmp_path):
     (tmp_path / "config.toml").write_text('[[models]]\nmodel = "other"\n')
     flags = f"big -md small --spec-draft-n-max 3 --spec-type draft-simple -ctk q8_0 --config {tmp_path}/config.toml"
-    first, second = SettingSources("serve", [EngineSettings], flags.split()).models()
+    first, second = SettingSources(SERVE, flags.split()).models()
     assert (first.draft_model, first.max_draft_tokens, first.kv_types) == ("small", 3, ("q8_0", "auto"))
     assert second.draft_model is None

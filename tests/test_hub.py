@@ -12,9 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from support import models
-from support.gguf_files import write_gguf
-from support.mock_hub import TOKEN, running_hub
+from support.mock_hub import TOKEN
 from tokenloom import LLM
 from tokenloom.errors import SetupError
 from tokenloom.models.file_names import choose_gguf
@@ -79,37 +77,6 @@ def test_only_a_draft_may_be_an_mtp_head():
 )
 def test_names_and_addresses(typed, parsed):
     assert parse_hub_name(typed) == HubName("a/b", **parsed)
-
-
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    """A tiny model's files, and the same as GGUF: whole, and in two parts."""
-    folder, other = tmp_path_factory.mktemp("published"), tmp_path_factory.mktemp("gguf")
-    models.save_tiny(folder, shard="300KB", hidden_size=256, intermediate_size=256, num_attention_heads=4)
-    write_gguf(folder, other / "m-Q8_0.gguf", "Q8_0", split=True)
-    write_gguf(folder, other / "m-Q8_0.gguf", "Q8_0")
-    write_gguf(folder, other / "m-Q4_0.gguf", "Q4_0")
-    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "chat_template.jinja").write_text(tokenizer.pop("chat_template"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
-    return [{file.name: file.read_bytes() for file in each.iterdir()} for each in (folder, other)]
-
-
-@pytest.fixture
-def hub(published, tmp_path, monkeypatch):
-    with running_hub() as hub:
-        hub.publish("a/plain", published[0] | {"consolidated.safetensors": b"unused", "pytorch_model.bin": b"unused"})
-        hub.publish("a/gguf", published[1] | {"eagle3-m-Q8_0.gguf": b"unused"})
-        hub.cache = tmp_path / "hub"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        yield hub
 
 
 def check(model, **settings):

@@ -72,7 +72,7 @@ def test_models_load_on_use_and_unload_only_when_idle(tmp_path):
         f"[[models]]\nmodel = {json.dumps(str(tmp_path))}\nserved_model_name = '{name}'\ndefaults.max_tokens = {cap}\n"
         for name, cap in (("b", 2), ("c", 3))
     ]
-    (tmp_path / "a.toml").write_text("max_loaded_models = 1\n" + "".join(tables) + "[[models]]\nmodel = '/missing'\n")
+    (tmp_path / "a.toml").write_text("max_loaded_models = 1\n" + "".join(tables))
     with serving(tmp_path, "--alias", "a", "--config", tmp_path / "a.toml") as client:
 
         def count(name, cap=...):
@@ -86,5 +86,5 @@ def test_models_load_on_use_and_unload_only_when_idle(tmp_path):
             5,
         ]
         assert client.log.read_text().count("Unloading") >= 2
-        assert [client.post(TEXT, model=name).status_code for name in (str(tmp_path), "/missing")] == [404, 500]
+        assert client.post(TEXT, model=str(tmp_path)).status_code == 404
         assert count("b") == 2

@@ -9,6 +9,18 @@ class SetupError(TokenloomError):
     """A model, a file or a setting cannot be used."""
 
 
+class NotFoundError(SetupError):
+    """There is no model of that name, or the hub could not be asked."""
+
+
+class UsageError(SetupError):
+    """All that is wrong with a command line."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__("; ".join(problems))
+        self.problems = problems
+
+
 class TooLargeError(SetupError):
     """A model's weights do not fit in the memory, which has `room` bytes for them."""
 

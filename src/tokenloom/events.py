@@ -1,6 +1,6 @@
 """What a generation emits. Every route, streamed or not, is built from these events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -38,7 +38,9 @@ class Usage:
     reasoning_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
-    queue_seconds: float = 0.0
+    queue_seconds: float = 0.0  # from the request's arrival to the choice's first step
+    prompt_seconds: float = field(default=0.0, compare=False)  # from then to its first token
+    decode_seconds: float = field(default=0.0, compare=False)  # from then to its last
 
 
 @dataclass(slots=True)
@@ -91,5 +93,15 @@ class Finish:
     tokens: tuple[Token, ...] = ()
 
 
+@dataclass(slots=True)
+class Progress:
+    """How far a choice has come in a step. It is no part of the answer, and comes only if the request asks for it."""
+
+    choice: int
+    usage: Usage  # so far
+    prompt_tokens_done: int | None  # None if the step had nothing of the prompt
+
+
 Piece = Text | Reasoning | CallPiece
 Event = Prompt | Piece | Finish
+Report = Event | Progress  # all that a request's stream may hold

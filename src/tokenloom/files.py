@@ -1,8 +1,10 @@
 """Reading the text files that people write: settings, keys, templates and a model's configs."""
 
+import io
 import json
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tokenloom.errors import SetupError
 
@@ -11,7 +13,7 @@ def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or, with a byte-order mark, UTF-16; any line ending."""
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -19,6 +21,20 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise SetupError(f"{path} is not UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def open_text(name: str) -> TextIO:
+    """The same for a file that is read line by line; - is standard input. A stray byte spoils only its own line."""
+    try:
+        file = open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-")  # noqa: SIM115
+        encoding = _encoding(file.peek(2))
+    except OSError as error:
+        raise SetupError(f"cannot read {name}: {error.strerror}") from None
+    return io.TextIOWrapper(file, encoding, errors="replace" if encoding == "utf-16" else "surrogateescape")
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
 
 
 def read_json_list(path: Path) -> list[dict[str, Any]]:

@@ -8,13 +8,14 @@ import pytest
 
 from support import protocols
 from support.client import CAT, CHAT, DOG, EOS, FLAG, LAMP, NO_EOS, PING, TEXT, force, json_format, record
-from support.protocols import LLAMA, MESSAGES, RESPONSES
+from support.protocols import LLAMA, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
 from tokenloom.options import Body, Options, read_options
 from tokenloom.options.reading import SPELLINGS
 
-ROUTES = (CHAT, TEXT, RESPONSES, MESSAGES, LLAMA)
-SCORES = (CHAT, TEXT, RESPONSES, LLAMA)
-TALKS = (CHAT, RESPONSES, MESSAGES)
+ROUTES = (CHAT, TEXT, RESPONSES, MESSAGES, LLAMA, OLLAMA_CHAT, OLLAMA_GENERATE)
+SCORES = (CHAT, TEXT, RESPONSES, LLAMA, OLLAMA_CHAT, OLLAMA_GENERATE)
+CALLERS = (CHAT, RESPONSES, MESSAGES, OLLAMA_CHAT)
+TALKS = (*CALLERS, OLLAMA_GENERATE)
 HOT = {"temperature": 2, "seed": 1, "max_tokens": 4, "logit_bias": NO_EOS}
 CATS = {"logit_bias": force(CAT), "max_tokens": 4}
 ENDS = {"logit_bias": force(EOS) | {str(CAT): 60}, "max_tokens": 3}
@@ -80,9 +81,9 @@ CASES = {
     "echo": Case({"echo": True}, only=(TEXT, LLAMA)),
     "output_format": Case({"response_format": json_format(FLAG)}),
     "close_json": Case({"close_json": True}, CATS | {"guided_json": record(a={"type": "string"}), "max_tokens": 9}),
-    "tools": Case({"tools": [LAMP]}, only=TALKS),
-    "tool_choice": Case({"tool_choice": "required"}, CATS | {"tools": [LAMP]}, TALKS),
-    "parallel_tool_calls": Case({"parallel_tool_calls": False}, CALLS | {"logit_bias": NO_EOS}, TALKS),
+    "tools": Case({"tools": [LAMP]}, only=CALLERS),
+    "tool_choice": Case({"tool_choice": "required"}, CATS | {"tools": [LAMP]}, CALLERS),
+    "parallel_tool_calls": Case({"parallel_tool_calls": False}, CALLS | {"logit_bias": NO_EOS}, CALLERS),
     "enable_thinking": Case({"enable_thinking": True}, only=TALKS),
     "reasoning_effort": Case({"reasoning_effort": "high"}, only=TALKS),
     "thinking_token_budget": Case({"thinking_token_budget": 1}, THINKS, TALKS),
@@ -132,6 +133,13 @@ def overtakes(client, route, fields, stream):
         return client.metric("num_preemptions_total") > before
 
 
+def named_in(response):
+    if response.status_code != 400:
+        return response.headers["x-ignored-fields"].removeprefix("options.")
+    error = response.json()["error"]
+    return error["param"] if isinstance(error, dict) else error.split()[0]  # Ollama's is only a sentence
+
+
 @pytest.fixture(scope="module")
 def baseline(thinker):
     seen = functools.cache(lambda route, text: observe(thinker, route, False, bases[text]))
@@ -139,7 +147,7 @@ def baseline(thinker):
     return lambda route, base: seen(route, repr(base))
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", [*ROUTES[:-1], pytest.param(OLLAMA_GENERATE, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("option", CASES)
 def test_the_option_acts_or_is_refused(thinker, baseline, route, option):
     case = CASES[option]
@@ -147,12 +155,7 @@ def test_the_option_acts_or_is_refused(thinker, baseline, route, option):
     if route not in case.only:
         for stream in (False, True):
             response = protocols.post(thinker, route, stream=stream, max_tokens=1, **case.change)
-            told = (
-                response.json()["error"]["param"]
-                if response.status_code == 400
-                else response.headers["x-ignored-fields"]
-            )
-            assert told in case.change
+            assert named_in(response) in case.change
     elif case.see == "order":
         assert all(overtakes(thinker, route, changed, stream) for stream in (False, True))
     elif case.see == "answer":

@@ -196,7 +196,7 @@ async def test_each_documented_field_is_one_that_its_route_reads(app):
     values = {"string": "x", "boolean": True, "integer": 1, "object": {"x": 1}}
     for protocol in PROTOCOLS:
         for endpoint in (each for each in protocol.endpoints if each.adapter and each.paths[0] in PROMPTS):
-            (path,) = endpoint.paths
+            path = endpoint.paths[0]
             for name, schema in endpoint.request_schema["properties"].items():
                 value = values.get(schema.get("type"), ["x"])
                 answer = await app.ask(path, PROMPTS[path] | {"max_tokens": 1, name: value})

@@ -106,7 +106,7 @@ class Client:
         self.url = f"http://127.0.0.1:{port}"
         headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
-        self.model = self.http.get("/v1/models").json()["data"][0]["id"]
+        self.model = next((card["id"] for card in self.http.get("/v1/models").json()["data"]), None)
 
     def sdk(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=120)

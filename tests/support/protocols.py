@@ -2,9 +2,12 @@
 
 import json
 
-from support.client import Choice, strict_json, user
+from support.client import CHAT, Choice, strict_json, user
 
 RESPONSES, MESSAGES, LLAMA = "/v1/responses", "/v1/messages", "/completion"
+OLLAMA_CHAT, OLLAMA_GENERATE = "/api/chat", "/api/generate"
+_BESIDE_OPTIONS = ("model", "stream", "messages", "prompt", "tools", "logprobs", "top_logprobs", "return_progress")
+_BESIDE_OPTIONS += ("timings_per_token",)
 
 
 def post(client, route, **fields):
@@ -16,19 +19,25 @@ def post(client, route, **fields):
         fields["tools"] = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
     if route == MESSAGES and fields.get("tool_choice") == "required":
         fields["tool_choice"] = {"type": "any"}
+    if route in (OLLAMA_CHAT, OLLAMA_GENERATE):
+        body = {"stream": False} | client.body(CHAT if route == OLLAMA_CHAT else route, **fields)
+        options = {name: body.pop(name) for name in list(body) if name not in _BESIDE_OPTIONS}
+        return client.http.post(route, json=body | {"options": options})
     prompt = {RESPONSES: {"input": "Name a colour."}, MESSAGES: {"messages": user("Name a colour.")}}
     return client.post(route, **{"prompt": ..., **prompt[route], **fields} if route in prompt else fields)
 
 
 def events(response):
     assert response.status_code == 200, response.text
-    return [strict_json(line[5:]) for line in response.text.split("\n") if line.startswith("data:")]
+    if response.headers["content-type"] == "application/x-ndjson":
+        return [strict_json(line) for line in response.text.splitlines()]
+    return [strict_json(line[5:]) for line in response.text.split("\n") if line.startswith("data: {")]
 
 
 def choices(client, route, **fields):
     response = post(client, route, **fields)
     assert response.status_code == 200, response.text
-    return {RESPONSES: _responses, MESSAGES: _messages, LLAMA: _llama}[route](
+    return {RESPONSES: _responses, MESSAGES: _messages, LLAMA: _llama}.get(route, _ollama)(
         events(response) if fields.get("stream") else response.json()
     )
 
@@ -75,6 +84,21 @@ def _messages(answer):
             choice.calls[len(choice.calls)] = {"name": block["name"], "arguments": block["input"]}
     cached = usage["cache_read_input_tokens"]
     choice.usage = _usage(usage["input_tokens"] + cached, cached, usage["output_tokens"])
+    return [choice]
+
+
+def _ollama(answer):
+    choice, chunks = Choice(), answer if isinstance(answer, list) else [answer]
+    assert [chunk["done"] for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    for chunk in chunks:
+        said = chunk.get("message", chunk)
+        choice.text += said["content" if "message" in chunk else "response"]
+        choice.reasoning += said.get("thinking", "")
+        choice.entries += chunk.get("logprobs", [])
+        choice.calls |= {call["function"]["index"]: call["function"] for call in said.get("tool_calls", ())}
+    last = chunks[-1]
+    choice.finish = last["done_reason"]
+    choice.usage = _usage(last["prompt_eval_count"], last["timings"]["cache_n"], last["eval_count"])
     return [choice]
 
 

@@ -23,11 +23,11 @@ def serving(model, *flags, key="secret", env=None):
         log = Path(folder, "log")
         with log.open("w") as file:
             process = subprocess.Popen(
-                [*COMMAND, "serve", str(model), *flags], stderr=file, env=os.environ | (env or {})
+                [*COMMAND, "serve", *([str(model)] if model else []), *flags], stderr=file, env=os.environ | (env or {})
             )
         try:
             deadline = time.monotonic() + 600  # the model may have to be downloaded
-            while not (found := re.search(r"Serving .* at http://[^ ]+:(\d+)\D", log.read_text())):
+            while not (found := re.search(r"Serving .* at http://[^ ]+?:(\d+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
             client = Client(int(found[1]), key or "none")

@@ -10,8 +10,10 @@ from safetensors.numpy import save_file
 from support.client import VOCAB
 from support.models import SMALL
 from tokenloom.api.app import create_app
+from tokenloom.api.keys import read_keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.models.locate import locate
+from tokenloom.serving.catalog import Catalog
 from tokenloom.serving.registry import ModelRegistry
 from tokenloom.serving.settings import EngineSettings
 
@@ -60,9 +62,11 @@ class App:
             for name, folder in models.items()
         ]
         server = ServerSettings(**server or {})
-        self.registry = ModelRegistry(listed, server.max_loaded_models)
-        self.registry.preload(lambda share: None)
-        self._app = create_app(self.registry, server, [])
+        catalog = Catalog(tuple(listed), EngineSettings(model="none", threads=1, **settings), tuple(server.models_dir))
+        self.registry = ModelRegistry(catalog, server.max_loaded_models)
+        for name in list(models)[:1]:
+            self.registry.preload(lambda share: None, name)
+        self._app = create_app(self.registry, server, read_keys(server))
 
     def __enter__(self):
         return self
@@ -71,11 +75,11 @@ class App:
         for model in self.registry.loaded:
             model.close(10)
 
-    def start(self, path, body=None, reads=True):
-        return Exchange(self._app, path, body, reads)
+    def start(self, path, body=None, reads=True, key=None):
+        return Exchange(self._app, path, body, reads, key)
 
-    async def ask(self, path, body=None):
-        exchange = self.start(path, body)
+    async def ask(self, path, body=None, key=None):
+        exchange = self.start(path, body, key=key)
         await asyncio.wait_for(exchange.task, 60)
         return exchange
 
@@ -86,16 +90,15 @@ class App:
 class Exchange:
     """One request. Unless it `reads`, the server's first write of a body never returns."""
 
-    def __init__(self, app, path, body, reads):
+    def __init__(self, app, path, body, reads, key):
         self.status, self.headers, self.pieces = None, {}, []
         self._reads = reads
         self._inbox = asyncio.Queue()
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self._inbox.put_nowait({"type": "http.request", "body": b"" if body is None else data})
         scope = {"type": "http", "method": "GET" if body is None else "POST", "path": path, "query_string": b""}
-        self.task = asyncio.create_task(
-            app(scope | {"headers": [(b"host", b"localhost")]}, self._inbox.get, self._send)
-        )
+        headers = [(b"host", b"localhost"), (b"x-api-key", (key or "").encode())]
+        self.task = asyncio.create_task(app(scope | {"headers": headers}, self._inbox.get, self._send))
 
     async def _send(self, message):
         if message["type"] == "http.response.start":

@@ -1,20 +1,20 @@
 """Who may use the server."""
 
-import hashlib
-import hmac
 import ipaddress
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom.api.errors import HttpError
+from tokenloom.api.keys import Caller, Keys
 from tokenloom.api.protocols import PUBLIC_PATHS, protocol_for
+from tokenloom.api.request_metrics import error_facts, log_facts
 from tokenloom.api.settings import ServerSettings
-from tokenloom.errors import SetupError
-from tokenloom.files import read_text
+
+_EXPOSED_HEADERS = ["X-Ignored-Fields", "X-Request-Id", "X-System-Fingerprint", "Retry-After"]
 
 
 def _is_playground(path: str) -> bool:
@@ -29,53 +29,58 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def read_keys(settings: ServerSettings) -> list[str]:
-    keys = [key.strip() for key in settings.api_key]
-    if settings.api_key_file is not None:
-        lines = [line.strip() for line in read_text(Path(settings.api_key_file).expanduser()).split("\n")]
-        found = [line for line in lines if line and not line.startswith("#")]
-        if not found:
-            raise SetupError(f"{settings.api_key_file} holds no key")
-        keys += found
-    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
-        raise SetupError("an API key must be printable ASCII with no spaces, and cannot be empty")
-    return keys
-
-
 class Access:
-    """Puts the caller's identity in `scope["owner"]`: a digest of the key, so the key itself goes no further."""
+    """An application behind the checks of keys and origins. It gets a `Caller` in `scope["caller"]`.
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], settings: ServerSettings) -> None:
+    Any thread may replace `keys`, and the next request is checked against the new ones.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Keys, settings: ServerSettings) -> None:
+        self.keys = keys
         self._settings = settings
         self._app = app
-        self._digests = [_digest(key) for key in keys]
+        self._entrance: ASGIApp = self._check
+        if settings.cors_origins:
+            origins = settings.cors_origins
+            self._entrance = CORSMiddleware(self._check, origins, ["*"], ["*"], expose_headers=_EXPOSED_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+        await (self._entrance if scope["type"] == "http" else self._app)(scope, receive, send)
+
+    async def _check(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keys = self.keys
         headers = Headers(scope=scope)
         path = scope["path"]
-        owner = self._owner(headers)
-        if path in PUBLIC_PATHS or (owner is None and _is_playground(path)):
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        caller = keys.caller_for([bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")])
+        if caller is not None or path in PUBLIC_PATHS or (keys.is_required and _is_playground(path)):
             error = None
-        elif owner is None:
+        elif not keys.is_required:
+            error = self._foreign_origin(headers) or self._foreign_host(headers)
+        else:
             message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`"
             error = HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        else:
-            error = None if self._digests else self._foreign_page(headers)
+            if scope["method"] == "OPTIONS":  # a browser's preflight never has the key, so that is not what is wrong
+                error = self._foreign_origin(headers) or error
         if error is not None:
+            log_facts({"route": path, "status": error.status} | error_facts(error))
             return await protocol_for(path).error_response(error)(scope, receive, send)
-        return await self._app({**scope, "owner": owner}, receive, send)
+        caller = replace(caller or Caller(), is_admin=self._settings.allow_admin or bool(caller and caller.is_admin))
+        return await self._app({**scope, "caller": caller, "needs_key": keys.is_required}, receive, send)
 
-    def _foreign_page(self, headers: Headers) -> HttpError | None:
-        """With no key, any web page could otherwise use the server: directly, or by DNS rebinding."""
+    def _foreign_origin(self, headers: Headers) -> HttpError | None:
+        """With no key, any web page could otherwise use the server."""
+        origin = headers.get("origin")
+        if origin is None or origin.partition("://")[2] == headers.get("host"):
+            return None
+        if {origin, "*"} & set(self._settings.cors_origins):
+            return None
+        return HttpError(403, f"a page from {origin[:100]} needs --cors-origins", code="origin_not_allowed")
+
+    def _foreign_host(self, headers: Headers) -> HttpError | None:
+        """The same, for a page that has had its own name lead here: DNS rebinding."""
         settings = self._settings
         host = headers.get("host", "")
-        origin = headers.get("origin")
-        if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(settings.cors_origins):
-            return HttpError(
-                403, "pages from other origins need --cors-origins, or an API key", code="origin_not_allowed"
-            )
         try:
             name = urlsplit(f"//{host}").hostname or "localhost"
         except ValueError:
@@ -83,17 +88,3 @@ class Access:
         if is_loopback(settings.host) and not is_loopback(name) and name not in ("0.0.0.0", *settings.allowed_hosts):
             return HttpError(403, "this host name needs --allowed-hosts, or an API key", code="host_not_allowed")
         return None
-
-    def _owner(self, headers: Headers) -> str | None:
-        if not self._digests:
-            return ""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [
-            _digest(key) for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        ]
-        matches = [known for digest in offered for known in self._digests if hmac.compare_digest(digest, known)]
-        return matches[0] if matches else None
-
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()

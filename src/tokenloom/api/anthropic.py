@@ -97,6 +97,9 @@ class MessagesAdapter(ProtocolAdapter):
     def keep_alive(self) -> Json:
         return {"type": "ping"}
 
+    def empty_chunk(self, choice: int) -> Json:
+        return self.keep_alive()
+
     def closing(self) -> Iterable[Json]:
         return [{"type": "message_delta", "delta": self._ending, "usage": self._usage}, {"type": "message_stop"}]
 
@@ -187,7 +190,10 @@ PROTOCOL = WireProtocol(
     error_chunk=_error,
     endpoints=(
         Endpoint(
-            paths=("/v1/messages",), summary="Anthropic's Messages", request_schema=_BODY, adapter=MessagesAdapter
+            paths=("/v1/messages", "/messages"),
+            summary="Anthropic's Messages",
+            request_schema=_BODY,
+            adapter=MessagesAdapter,
         ),
         Endpoint(
             paths=("/v1/messages/count_tokens",),

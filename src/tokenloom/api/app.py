@@ -1,14 +1,15 @@
 """The ASGI application, made from the protocols' records."""
 
-from collections.abc import Sequence
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,11 +17,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenloom import cancellation
 from tokenloom.api import openapi
 from tokenloom.api.access import Access
-from tokenloom.api.bodies import dump, json_response, receive_body, send_json, until_hang_up
+from tokenloom.api.bodies import (
+    Json,
+    dump,
+    json_response,
+    receive_body,
+    send_bytes,
+    send_head,
+    send_json,
+    until_hang_up,
+)
 from tokenloom.api.errors import classify
-from tokenloom.api.generation import generate
-from tokenloom.api.metrics import RequestMetrics
+from tokenloom.api.generation import STREAM_HEADERS, generate
+from tokenloom.api.keys import Keys
 from tokenloom.api.protocols import PROTOCOLS, protocol_for
+from tokenloom.api.request_metrics import RequestMetrics, error_facts, log_facts
 from tokenloom.api.service import Call, Service
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Endpoint, WireProtocol
@@ -28,24 +39,17 @@ from tokenloom.serving.registry import ModelRegistry
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
-_EXPOSED_HEADERS = ["X-Ignored-Fields", "X-Request-Id", "X-System-Fingerprint", "Retry-After"]
+_OLLAMA_GREETING = "Ollama is running"
+_STARTING_POLL_SECONDS = 0.05
 
 
-def create_app(registry: ModelRegistry, settings: ServerSettings, keys: Sequence[str]) -> ASGIApp:
-    return guarded(create_routes(registry, settings, bool(keys)), keys, settings)
+def create_app(registry: ModelRegistry, settings: ServerSettings, keys: Keys) -> Access:
+    return Access(create_routes(registry, settings), keys, settings)
 
 
-def guarded(app: ASGIApp, keys: Sequence[str], settings: ServerSettings) -> ASGIApp:
-    """The application behind the checks of keys and origins."""
-    app = Access(app, keys, settings)
-    if not settings.cors_origins:
-        return app
-    return CORSMiddleware(app, settings.cors_origins, ["*"], ["*"], expose_headers=_EXPOSED_HEADERS)
-
-
-def create_routes(registry: ModelRegistry, settings: ServerSettings, needs_key: bool, id_tag: str = "") -> ASGIApp:
-    """They expect `scope["owner"]`, which `guarded` supplies."""
-    service = Service(settings, registry, id_tag)
+def create_routes(registry: ModelRegistry, settings: ServerSettings) -> ASGIApp:
+    """They expect what `Access` puts into the scope."""
+    service = Service(settings, registry)
     routes: list[BaseRoute] = [
         Route(path, _EndpointApp(service, protocol, endpoint), methods=[endpoint.method])
         for protocol in PROTOCOLS
@@ -54,15 +58,27 @@ def create_routes(registry: ModelRegistry, settings: ServerSettings, needs_key: 
     ]
 
     async def specification(request: HttpRequest) -> Response:
-        return json_response(openapi.document(PROTOCOLS, needs_key))
+        return json_response(openapi.document(PROTOCOLS, request.scope["needs_key"]))
 
     async def playground(request: HttpRequest) -> Response:
-        return FileResponse(_PLAYGROUND / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+        if settings.ollama and "text/html" not in request.headers.get("accept", ""):
+            return PlainTextResponse(_OLLAMA_GREETING, headers={"Vary": "Accept"})
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Vary": "Accept", "Cache-Control": "no-cache"}
+        return FileResponse(_PLAYGROUND / "index.html", headers=headers)
 
     routes.append(Route("/openapi.json", specification))
     routes.append(Route("/", playground))
-    routes.append(Mount("/playground", StaticFiles(directory=_PLAYGROUND)))
+    routes.append(Mount("/playground", _FreshFiles(directory=_PLAYGROUND)))
     return Starlette(routes=routes, exception_handlers={HTTPException: _routing_error})
+
+
+class _FreshFiles(StaticFiles):
+    """After an upgrade, a browser must not mix the old scripts with the new."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["Cache-Control"] = "no-cache"
+        return response
 
 
 class _EndpointApp:
@@ -75,8 +91,7 @@ class _EndpointApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        is_measured = self._endpoint.adapter is not None or self._endpoint.is_measured
-        metrics = RequestMetrics(self._service.metrics, scope["path"]) if is_measured else None
+        metrics = RequestMetrics(self._service.metrics, scope["path"], scope["caller"].label)
         try:
             call = Call(self._service, http, await receive_body(http, self._service.settings), metrics)
             with cancellation.cancellable():
@@ -85,21 +100,25 @@ class _EndpointApp:
             pass
         except Exception as error:
             failure = classify(error)
-            if metrics is not None:
-                metrics.status = failure.status
-                failure.headers["X-Request-Id"] = metrics.request_id
+            metrics.fail(failure)
+            failure.headers["X-Request-Id"] = metrics.request_id
             await self._protocol.error_response(failure)(scope, receive, send)
         finally:
-            if metrics is not None:
-                metrics.end()
+            metrics.end(logs_success=self._endpoint.adapter is not None or self._endpoint.is_logged)
 
     async def _answer(self, call: Call, send: Send) -> None:
         endpoint = self._endpoint
-        if endpoint.adapter is not None and call.metrics is not None:
-            await generate(call, self._protocol, endpoint.adapter, send, call.metrics)
+        while self._service.registry.is_starting and not endpoint.is_public:  # noqa: ASYNC110, another thread ends it
+            await asyncio.sleep(_STARTING_POLL_SECONDS)
+        if endpoint.adapter is not None:
+            await generate(call, self._protocol, endpoint, send)
             return
         assert endpoint.handler is not None, "an endpoint has an adapter or a handler"
         answer = await endpoint.handler(call)
+        if isinstance(answer, AsyncIterator):
+            await self._send_stream(call, answer, send)
+            return
+        call.metrics.status = 200
         if isinstance(answer, Response):
             await answer(call.http.scope, call.http.receive, send)
         elif endpoint.method == "POST":  # its answer may be as large as its body
@@ -107,9 +126,31 @@ class _EndpointApp:
         else:
             await send_json(send, dump(answer), call.headers)
 
+    async def _send_stream(self, call: Call, chunks: AsyncIterator[Json], send: Send) -> None:
+        """An error that comes before the first chunk is raised, and so gets its own status."""
+        framing = self._protocol.framing
+        first = await anext(chunks)
+        await send_head(send, call.headers | STREAM_HEADERS | {"Content-Type": framing.content_type})
+        await send_bytes(send, framing.frame(first, 0), last=False)
+        numbers = itertools.count(1)
+        last = b""
+        try:
+            async for chunk in chunks:
+                await send_bytes(send, framing.frame(chunk, next(numbers)), last=False)
+            call.metrics.status = 200
+        except Exception as error:
+            failure = classify(error)
+            call.metrics.fail(failure)
+            last = framing.frame(self._protocol.error_chunk(failure), next(numbers))
+        await send_bytes(send, last + framing.end, last=True)
+
 
 async def _routing_error(request: HttpRequest, error: Exception) -> Response:
     path = request.scope["path"]
     failure = classify(error)
     failure.message = f"{failure.message}: {request.method} {path[:200]}"
+    if path != "/favicon.ico":
+        log_facts(
+            {"route": path, "key": request.scope["caller"].label, "status": failure.status} | error_facts(failure)
+        )
     return protocol_for(path).error_response(failure)

@@ -118,7 +118,7 @@ PROTOCOL = WireProtocol(
     framing=FRAMING,
     endpoints=(
         Endpoint(
-            paths=("/v1/chat/completions",),
+            paths=("/v1/chat/completions", "/chat/completions"),
             summary="OpenAI's chat completions",
             request_schema=schemas.CHAT_BODY,
             adapter=ChatAdapter,

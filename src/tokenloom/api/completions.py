@@ -120,7 +120,7 @@ PROTOCOL = WireProtocol(
     framing=FRAMING,
     endpoints=(
         Endpoint(
-            paths=("/v1/completions",),
+            paths=("/v1/completions", "/completions"),
             summary="OpenAI's completions",
             request_schema=schemas.request_body({"prompt": schemas.PROMPT, "suffix": schemas.STRING}, "prompt"),
             adapter=CompletionAdapter,

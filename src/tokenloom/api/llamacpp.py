@@ -1,6 +1,5 @@
 """llama.cpp's own /completion, /infill and /props."""
 
-import time
 from collections.abc import Iterable
 from functools import partial
 
@@ -9,6 +8,7 @@ from tokenloom.api.bodies import Json
 from tokenloom.api.completions import infill_prompt, read_prompts
 from tokenloom.api.openai import BOOKKEEPING, logprob_entries
 from tokenloom.api.service import Call
+from tokenloom.api.timings import Timings
 from tokenloom.api.tokens import about_model, tokenizer_info
 from tokenloom.api.wire import (
     Endpoint,
@@ -24,6 +24,8 @@ from tokenloom.serving.model import Model
 
 class LlamaCppAdapter(ProtocolAdapter):
     """A raw prompt, or the parts of one to fill in; text out, with llama-server's timings at its end."""
+
+    has_own_timings = True  # for each choice
 
     def __init__(self, infill: bool, body: Body, model: Model, call: Call) -> None:
         body.accept((*BOOKKEEPING, "id_slot"))
@@ -56,14 +58,11 @@ class LlamaCppAdapter(ProtocolAdapter):
             self.inputs = read_prompts(body)
         self._model = model.name
         self._parts: dict[int, list[Json]] = {}
-        self._started = time.monotonic()
-        self._first_token: dict[int, float] = {}
 
     def opening(self) -> Iterable[Json]:
         return ()
 
     def take(self, event: Event) -> Iterable[Json]:
-        first = self._first_token.setdefault(event.choice, time.monotonic())
         part: Json = {
             "index": event.choice,
             "content": event.text if isinstance(event, Prompt | Text) else "",
@@ -74,16 +73,7 @@ class LlamaCppAdapter(ProtocolAdapter):
         if isinstance(event, Finish):
             usage = event.usage
             word = event.stop if isinstance(event.stop, str) else ""
-            timings: Json = {"cache_n": usage.cached_tokens}
-            for name, count, seconds in (
-                ("prompt", usage.prompt_tokens - usage.cached_tokens, first - self._started),
-                ("predicted", usage.completion_tokens, time.monotonic() - first),
-            ):
-                timings |= {
-                    f"{name}_n": count,
-                    f"{name}_ms": 1000 * seconds,
-                    f"{name}_per_second": count / max(seconds, 1e-3),
-                }
+            timings = Timings.of({0: usage}).as_json()
             part |= {"stop": True, "stop_type": "limit" if event.reason == "length" else "word" if word else "eos"}
             part |= {"stopping_word": word, "model": self._model, "truncated": False, "timings": timings}
             part |= {
@@ -94,6 +84,9 @@ class LlamaCppAdapter(ProtocolAdapter):
         if not self.streams:
             self._parts.setdefault(event.choice, []).append(part)
         return [part]
+
+    def empty_chunk(self, choice: int) -> Json:
+        return {"index": choice, "content": "", "stop": False}
 
     def closing(self) -> Iterable[Json]:
         return ()

@@ -1,8 +1,5 @@
-"""Prometheus metrics, under vLLM's names where it has them, and the log line of each request."""
+"""Prometheus metrics, under vLLM's names where it has them."""
 
-import logging
-import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -10,9 +7,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenloom.engine.stats import Stats
-from tokenloom.events import Event, Finish, Prompt
-
-log = logging.getLogger("tokenloom.requests")
 
 _GAUGES = {
     "num_requests_running": ("running", "Sequences that are running."),
@@ -35,7 +29,6 @@ _COUNTERS = {
 }
 _SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
 _TOKENS = [factor * 10**power for power in range(6) for factor in (1, 2, 5)]
-_CLIENT_HUNG_UP = 499
 
 
 class _EngineCollector(Collector):
@@ -53,7 +46,7 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    """A server's metrics. `stats` gives each loaded model's, and is called when they are asked for."""
+    """A server's metrics. `stats` gives each model's, and is called when they are asked for."""
 
     def __init__(self, prefix: str, stats: Callable[[], Mapping[str, Stats]]) -> None:
         registry = self._registry = CollectorRegistry()
@@ -73,58 +66,3 @@ class Metrics:
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
-
-
-class RequestMetrics:
-    """Measures one request. Nothing that the client wrote reaches the log."""
-
-    def __init__(self, metrics: Metrics, route: str) -> None:
-        self.request_id = f"req_{secrets.token_hex(8)}"
-        self.model = ""
-        self.status = _CLIENT_HUNG_UP
-        self._metrics = metrics
-        self._route = route
-        self._started = time.monotonic()
-        self._first: float | None = None
-        self._latest = 0.0
-        self._finishes: list[Finish] = []
-        self._retrieved_tokens = 0
-
-    def see(self, events: list[Event]) -> None:
-        if all(isinstance(event, Prompt) for event in events):
-            return
-        now = time.monotonic()
-        if self._first is None:
-            self._first = now - self._started
-            self._metrics.first_token.labels(self.model).observe(self._first)
-        else:
-            self._metrics.gap.labels(self.model).observe(now - self._latest)
-        self._latest = now
-        for finish in (event for event in events if isinstance(event, Finish)):
-            self._finishes.append(finish)
-            self._metrics.finished.labels(self.model, finish.reason).inc()
-            self._metrics.queue.labels(self.model).observe(finish.usage.queue_seconds)
-            self._metrics.prompt.labels(self.model).observe(finish.usage.prompt_tokens)
-            self._metrics.generated.labels(self.model).observe(finish.usage.completion_tokens)
-
-    def see_retrieval(self, prompt_tokens: int) -> None:
-        """In place of events, for a request to embed or rerank that has succeeded."""
-        self.status = 200
-        self._retrieved_tokens = prompt_tokens
-        self._metrics.finished.labels(self.model, "stop").inc()
-        self._metrics.prompt.labels(self.model).observe(prompt_tokens)
-
-    def end(self) -> None:
-        seconds = time.monotonic() - self._started
-        if self.status == 200:
-            self._metrics.latency.labels(self.model).observe(seconds)
-        facts: dict[str, object] = {"id": self.request_id, "route": self._route, "status": self.status}
-        if self._finishes:
-            first = self._finishes[0].usage
-            facts |= {"prompt_tokens": first.prompt_tokens, "cached_tokens": first.cached_tokens}
-            facts["completion_tokens"] = sum(finish.usage.completion_tokens for finish in self._finishes)
-            facts["first_token_seconds"] = round(self._first or 0, 3)
-        elif self._retrieved_tokens:
-            facts["prompt_tokens"] = self._retrieved_tokens
-        facts["seconds"] = round(seconds, 3)
-        log.info(" ".join(f"{name}={value}" for name, value in facts.items()), extra={"facts": facts})

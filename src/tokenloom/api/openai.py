@@ -10,7 +10,7 @@ import msgspec
 from tokenloom import cancellation
 from tokenloom.api.bodies import Json, frozen
 from tokenloom.api.wire import ProtocolAdapter, server_sent_events
-from tokenloom.events import Candidate, Event, Finish, Token, Usage
+from tokenloom.events import Candidate, Event, Finish, Text, Token, Usage
 from tokenloom.options import Body
 from tokenloom.serving.model import Model
 
@@ -127,6 +127,9 @@ class ChoicesAdapter(ProtocolAdapter):
             return [self._chunk([{"index": event.choice, **part}])]
         self._parts.setdefault(event.choice, []).append(part)
         return ()
+
+    def empty_chunk(self, choice: int) -> Json:
+        return self._chunk([{"index": choice, **(self.part(Text(choice, "")) or {})}])
 
     def closing(self) -> Iterable[Json]:
         return [self._chunk([]) | {"usage": total_usage(self._usage, self.options.n)}] if self._include_usage else ()

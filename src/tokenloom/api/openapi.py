@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pydantic import TypeAdapter
 
 from tokenloom.api.bodies import Json
-from tokenloom.api.schemas import BOOLEAN, INTEGER, OBJECT, STRING, either, list_of
+from tokenloom.api.schemas import BOOLEAN, DURATION, INTEGER, OBJECT, STRING, either, list_of
 from tokenloom.api.wire import Endpoint, WireProtocol
 from tokenloom.options import Options
 from tokenloom.options.formats import SPELLINGS as FORMAT_SPELLINGS
@@ -38,7 +38,8 @@ _APART = {
         for kind, names in FORMAT_SPELLINGS.items()
         for name in names
     },
-    "stream": BOOLEAN,
+    **dict.fromkeys(("stream", "return_progress", "timings_per_token"), BOOLEAN),
+    "keep_alive": DURATION,
 }
 _ERROR = {
     "type": "object",
@@ -87,7 +88,7 @@ def _operation(protocol: WireProtocol, endpoint: Endpoint, path: str, needs_key:
         body = {"allOf": [body, {"$ref": "#/components/schemas/Options"}]}
     error = {
         "description": "An error",
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}},
+        "content": {"application/json": {"schema": protocol.error_schema or {"$ref": "#/components/schemas/Error"}}},
     }
     operation: Json = {
         "summary": endpoint.summary,

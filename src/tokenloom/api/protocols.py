@@ -2,12 +2,13 @@
 
 from starlette.routing import compile_path
 
-from tokenloom.api import anthropic, chat, completions, llamacpp, retrieval, status, tokens
+from tokenloom.api import admin, anthropic, chat, completions, llamacpp, ollama, retrieval, status, tokens
 from tokenloom.api.responses import adapter as responses
 from tokenloom.api.wire import WireProtocol
 
 PROTOCOLS: list[WireProtocol] = [
-    module.PROTOCOL for module in (chat, completions, responses, anthropic, llamacpp, tokens, retrieval, status)
+    module.PROTOCOL
+    for module in (chat, completions, responses, anthropic, llamacpp, ollama, tokens, retrieval, admin, status)
 ]
 
 PUBLIC_PATHS = frozenset(
@@ -27,4 +28,4 @@ def protocol_for(path: str) -> WireProtocol:
         for pattern, protocol in _PATTERNS:
             if pattern.match(candidate):
                 return protocol
-    return chat.PROTOCOL
+    return next((each for each in PROTOCOLS if each.path_prefix and path.startswith(each.path_prefix)), chat.PROTOCOL)

@@ -19,17 +19,19 @@ from tokenloom.options.body import expect
 _MOST_TEXTS = 2048
 
 
-async def _embeddings(call: Call) -> Json:
+async def _embeddings(call: Call) -> Json | list[Json]:
     body = await call.read_body()
+    if body.has("content") and not body.has("input"):
+        return await _llama_embeddings(call, body)
     value = body.take("input")
     if isinstance(value, list) and isinstance(value[0], int | list):
         message = "input must be text, not token ids (in LangChain, set check_embedding_ctx_length=False)"
         raise RequestError(message, "input")
-    texts = _texts([value] if isinstance(value, str) else value, "input")
+    texts = read_texts([value] if isinstance(value, str) else value, "input")
     form = body.optional("encoding_format", str) or "float"
     if form not in ("float", "base64"):
         raise RequestError("encoding_format must be float or base64", "encoding_format")
-    name, vectors, tokens = await _run(call, body, texts, None, "input")
+    name, vectors, tokens = await retrieve(call, body, texts, None, "input")
     return {
         "object": "list",
         "model": name,
@@ -38,15 +40,23 @@ async def _embeddings(call: Call) -> Json:
     }
 
 
-async def _run(
+async def _llama_embeddings(call: Call, body: Body) -> list[Json]:
+    """llama-server's own shape, in which each text has a list of vectors."""
+    value = body.take("content")
+    _, vectors, _ = await retrieve(
+        call, body, read_texts([value] if isinstance(value, str) else value, "content"), None, "content"
+    )
+    return await call.in_writer_thread(
+        lambda: [{"index": i, "embedding": [row]} for i, row in enumerate(vectors.tolist())]
+    )
+
+
+async def retrieve(
     call: Call, body: Body, texts: list[str], query: str | None, param: str
 ) -> tuple[str, NDArray[np.float32], int]:
     """The model's name, a row for each text, and the tokens that were read. With a query, it reranks."""
     body.accept(["user"])
     async with call.retriever(body, "embed" if query is None else "rerank") as model:
-        assert call.metrics is not None, "its endpoint says that it runs a model"
-        call.metrics.model = model.name
-        call.headers["X-Request-Id"] = call.metrics.request_id
         options = model.read_options(body)
         call.report_ignored(call.check_unread(body))
         passages = await call.in_thread(model.prepare, texts, query, options, param)
@@ -69,12 +79,12 @@ async def _rerank(call: Call) -> Json:
     body = await call.read_body()
     query = body.required("query", str)
     given = body.required("documents", list)
-    documents = _texts([item.get("text") if isinstance(item, dict) else item for item in given], "documents")
+    documents = read_texts([item.get("text") if isinstance(item, dict) else item for item in given], "documents")
     top_n = body.optional("top_n", int)
     if top_n is not None and top_n < 0:
         raise RequestError("top_n cannot be negative", "top_n")
     returns_documents = body.optional("return_documents", bool) is not False
-    name, rows, tokens = await _run(call, body, documents, query, "documents")
+    name, rows, tokens = await retrieve(call, body, documents, query, "documents")
     scores = rows[:, 0]
     results = []
     for index in np.argsort(-scores, kind="stable")[: top_n or None].tolist():
@@ -90,7 +100,7 @@ async def _rerank(call: Call) -> Json:
     }
 
 
-def _texts(value: Any, param: str) -> list[str]:
+def read_texts(value: Any, param: str) -> list[str]:
     if not isinstance(value, list):
         raise RequestError(f"{param} is required: a string or a list of them", param)
     if len(value) > _MOST_TEXTS:
@@ -116,18 +126,18 @@ PROTOCOL = WireProtocol(
     name="Retrieval",
     endpoints=(
         Endpoint(
-            paths=("/v1/embeddings",),
+            paths=("/v1/embeddings", "/embeddings", "/embedding"),
             summary="OpenAI's embeddings",
             request_schema=schemas.request_body(_EMBEDDING_FIELDS | _TRUNCATION, "input"),
             handler=_embeddings,
-            is_measured=True,
+            is_logged=True,
         ),
         Endpoint(
             paths=("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking"),
             summary="Orders documents by their relevance to a query",
             request_schema=schemas.request_body(_RERANK_FIELDS | _TRUNCATION, "query", "documents"),
             handler=_rerank,
-            is_measured=True,
+            is_logged=True,
         ),
     ),
 )

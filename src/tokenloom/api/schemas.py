@@ -18,6 +18,9 @@ def either(*shapes: Json) -> Json:
     return {"anyOf": list(shapes)}
 
 
+DURATION = either({"type": "number"}, STRING)
+
+
 def request_body(properties: Mapping[str, Json], *required: str) -> Json:
     return {"type": "object", "properties": {"model": STRING, **properties}, "required": list(required)}
 

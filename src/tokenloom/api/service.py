@@ -13,15 +13,20 @@ from starlette.requests import Request as HttpRequest
 
 from tokenloom.api.bodies import ignored_header, parse_body
 from tokenloom.api.errors import HttpError
-from tokenloom.api.metrics import Metrics, RequestMetrics
-from tokenloom.api.responses.store import ResponseStore
+from tokenloom.api.keys import Caller
+from tokenloom.api.metrics import Metrics
+from tokenloom.api.model_names import resolve, wrong_task
+from tokenloom.api.request_metrics import RequestMetrics
+from tokenloom.api.responses.store import Responses, ResponseStore
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cancellation import Abandoned
 from tokenloom.errors import RequestError, TokenloomError, forget_frames
 from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.options import Body
+from tokenloom.options.durations import parse_duration
 from tokenloom.serving.model import Model
 from tokenloom.serving.registry import ModelRegistry
+from tokenloom.serving.residence import KeepAlive, Loaded
 from tokenloom.serving.retrieval import Retriever
 
 T = TypeVar("T")
@@ -31,20 +36,20 @@ _SMALL_BODY = 1 << 16  # parsed in less time than handing it to a thread would t
 # A large one may need many times its size in memory, so it has fewer, and waits only for others that are as large.
 _THREADS_BY_SIZE = {1 << 20: 64, 1 << 22: 32, 1 << 24: 8, math.inf: 4}
 _THREADS_FOR_WRITING = 8
-_ROUTES = {"generate": "chats and completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
-_FLAGS = {"generate": "a chat model", "embed": "--embedding-model", "rerank": "--rerank-model"}
+_DOWNLOADS_AT_ONCE = 2
 
 
 class Service:
-    """The state behind the routes. `id_tag` goes into the ids of stored responses."""
+    """The state behind the routes."""
 
-    def __init__(self, settings: ServerSettings, registry: ModelRegistry, id_tag: str = "") -> None:
+    def __init__(self, settings: ServerSettings, registry: ModelRegistry) -> None:
         self.settings = settings
         self.registry = registry
         self.started = int(time.time())
-        self.metrics = Metrics(settings.metrics_prefix, lambda: {m.name: m.engine.stats for m in registry.loaded})
-        self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds, id_tag)
+        self.metrics = Metrics(settings.metrics_prefix, registry.stats)
+        self.store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds)
         self.writers = ThreadPoolExecutor(_THREADS_FOR_WRITING, "tokenloom-writer")
+        self.downloader = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "tokenloom-download")
         self._workers = {
             size: ThreadPoolExecutor(count, "tokenloom-worker") for size, count in _THREADS_BY_SIZE.items()
         }
@@ -52,44 +57,18 @@ class Service:
     def workers_for(self, body_size: int) -> ThreadPoolExecutor:
         return next(workers for size, workers in self._workers.items() if body_size <= size)
 
-    def resolve(self, name: Any, task: Task = "generate") -> str:
-        """With one model for the task, and not under --strict, any name will do.
-
-        A model whose task is not known is taken to generate, unless it is named.
-        """
-        registry = self.registry
-        is_listed = name in registry.names
-        if is_listed and registry.task_of(name) in (task, None):
-            return str(name)
-        names = [each for each in registry.names if (registry.task_of(each) or "generate") == task]
-        unknown = [each for each in registry.names if registry.task_of(each) is None and each not in names]
-        is_flagged = {"embed": self.settings.embedding_model, "rerank": self.settings.rerank_model}.get(task)
-        is_only_one = len(names) == 1 and (is_flagged or not unknown)  # another's vectors would spoil an index
-        if names and (name in (None, "") or (is_only_one and not self.settings.strict)):
-            return names[0]
-        if is_listed:
-            raise _wrong_task(name, registry.task_of(name) or "generate", task)
-        if not (names or unknown):
-            message = f"this server has no model for {_ROUTES[task]}; start it with {_FLAGS[task]}"
-            raise HttpError(400, message, "model", "model_not_found")
-        message = f"the model {str(name or '')[:200]!r} is not served here; these are: {', '.join(names + unknown)}"
-        raise HttpError(404, message, "model", "model_not_found")
-
-    def resolve_any(self, name: Any) -> str:
-        """For a route that every kind of model has."""
-        names = self.registry.names
-        return str(name) if name in names else self.resolve(name, self.registry.task_of(names[0]) or "generate")
-
 
 class Call:
     """One HTTP request, whose body has arrived. It lasts as long as its answer, so it does not keep that body."""
 
-    def __init__(self, service: Service, http: HttpRequest, data: bytes, metrics: RequestMetrics | None) -> None:
-        self.metrics = metrics  # if its endpoint runs a model
+    def __init__(self, service: Service, http: HttpRequest, data: bytes, metrics: RequestMetrics) -> None:
+        self.metrics = metrics
         self.service = service
         self.http = http
-        self.owner: str = http.scope["owner"]  # a digest of the caller's key
-        self.headers: dict[str, str] = {}  # for a successful answer
+        self.caller: Caller = http.scope["caller"]
+        self.owner = self.caller.owner
+        self.store: Responses = http.scope.get("store") or service.store  # a replica borrows the gateway's
+        self.headers = {"X-Request-Id": metrics.request_id}  # for a successful answer
         self._data = data
         self._workers = service.workers_for(len(data))
 
@@ -103,21 +82,48 @@ class Call:
             return Body(parse_body(data, self.service.settings))
         return Body(await self.in_thread(parse_body, data, self.service.settings))
 
+    async def resolve(self, name: object, task: Task | None = None) -> str:
+        """The listed name of the model that is to answer."""
+        self.metrics.model = await resolve(self.service.registry.directory, self.service.settings, name, task)
+        return self.metrics.model
+
+    @asynccontextmanager
+    async def any_model(self, body: Body, task: Task | None = None) -> AsyncIterator[Loaded]:
+        """The one that the body names, which stays loaded inside the block, and then for the body's `keep_alive`."""
+        registry = self.service.registry
+        wish = KeepAlive(self.owner, read_keep_alive(body), overrules=self.caller.is_admin)
+        name = await self.resolve(body.take("model"), task)
+        entry = registry.directory[name]
+        started = time.monotonic()
+        async with registry.use(name, wish) as model:
+            self.metrics.load_seconds = time.monotonic() - started
+            if wish.seconds is not None and entry.listing.is_named and entry.keep_alive > wish.seconds:
+                body.drop("keep_alive")  # the operator wants it kept for longer
+            yield model
+
     @asynccontextmanager
     async def model(self, body: Body) -> AsyncIterator[Model]:
-        """The one that the body names, which stays loaded inside the block."""
-        async with self.service.registry.use(self.service.resolve(body.take("model"))) as model:
+        """The same, for a model that generates."""
+        async with self.any_model(body, "generate") as model:
             if isinstance(model, Retriever):
-                raise _wrong_task(model.name, model.task, "generate")
+                raise wrong_task(model.name, model.task, "generate")
             yield model
 
     @asynccontextmanager
     async def retriever(self, body: Body, task: Task) -> AsyncIterator[Retriever]:
         """The same, for a model that embeds or reranks."""
-        async with self.service.registry.use(self.service.resolve(body.take("model"), task)) as model:
+        async with self.any_model(body, task) as model:
             if isinstance(model, Model) or model.task != task:
-                raise _wrong_task(model.name, "generate" if isinstance(model, Model) else model.task, task)
+                raise wrong_task(model.name, "generate" if isinstance(model, Model) else model.task, task)
             yield model
+
+    def require_admin(self, action: str) -> None:
+        if not self.caller.is_admin:
+            message = f"{action} needs a key that the server has as --admin-key, or a server with --allow-admin"
+            raise HttpError(403, message, code="admin_required")
+        if self.service.settings.is_cluster:
+            message = f"{action} is not possible with replicas; change the config file, and send SIGHUP"
+            raise HttpError(400, message, code="unsupported_with_replicas")
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """For all that may take long. Once the call has ended, `cancellation.check` stops the function."""
@@ -126,6 +132,10 @@ class Call:
     async def in_writer_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """The same for writing an answer, which must not wait behind other requests' preparation."""
         return await _run_in(self.service.writers, function, arguments)
+
+    async def in_download_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """The same for a download, which may take hours."""
+        return await _run_in(self.service.downloader, function, arguments)
 
     def check_unread(self, body: Body) -> list[str]:
         """The fields that nobody has read. Under --strict they are an error."""
@@ -137,11 +147,14 @@ class Call:
 
     def report_ignored(self, names: Iterable[str]) -> None:
         self.headers |= ignored_header(names)
+        self.metrics.ignored = self.headers.get("X-Ignored-Fields", "")
 
 
-def _wrong_task(name: str, own: Task, wanted: Task) -> HttpError:
-    message = f"{name} is served for {_ROUTES[own]}, and not for {_ROUTES[wanted]}"
-    return HttpError(400, message, "model", "model_not_found")
+def read_keep_alive(body: Body) -> float | None:
+    try:
+        return None if (value := body.take("keep_alive")) is None else parse_duration(value)
+    except ValueError as error:
+        raise RequestError(f"keep_alive {error}", "keep_alive") from None
 
 
 async def _run_in(pool: ThreadPoolExecutor, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:

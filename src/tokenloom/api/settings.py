@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from tokenloom.serving.settings import Also, EngineSettings, Secret
+from tokenloom.serving.settings import Also, EngineSettings, Secret, Settings
 
 
-class ServerSettings(BaseModel):
-    """The settings that concern no one model. A field's docstring is its help text."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+class ServerSettings(Settings):
+    """The settings that concern no one model."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -20,7 +18,19 @@ class ServerSettings(BaseModel):
     api_key: Annotated[list[str], Secret()] = Field(default_factory=list)
     """A key that clients must send. Repeatable."""
     api_key_file: str | None = None
-    """A file with a key on each line."""
+    """A file with a key on each line. `KEY # alice` gives one a label for the log."""
+    admin_key: Annotated[list[str], Secret()] = Field(default_factory=list)
+    """A key that may also load, unload and download models. Repeatable."""
+    admin_key_file: str | None = None
+    """A file of such keys."""
+    allow_admin: bool = False
+    """Let every client load, unload and download models."""
+    ollama: bool = False
+    """Stand in for Ollama: listen on its port too, and give its greeting at / to all but browsers."""
+    ollama_port: int = Field(default=11434, ge=0, le=65535)
+    """The port that --ollama takes."""
+    models_dir: list[str] = Field(default_factory=list)
+    """A folder of GGUF files and models' folders, which are served on demand. Repeatable."""
     cors_origins: Annotated[list[str], Also("--allowed-origins")] = Field(default_factory=list)
     """An origin whose web pages may call the server, or * for any. Repeatable."""
     allowed_hosts: list[str] = Field(default_factory=list)
@@ -32,7 +42,7 @@ class ServerSettings(BaseModel):
     strict: bool = False
     """Refuse unknown fields and unknown model names."""
     max_loaded_models: Annotated[int, Also("--models-max")] = Field(default=2, ge=1)
-    """Of the models in the config file, how many that generate are in memory at once."""
+    """How many models that generate are in memory at once."""
     max_body_size: int = Field(default=32 << 20, ge=1)
     """Limit on a request's bytes."""
     max_json_depth: int = Field(default=128, ge=8, le=400)
@@ -61,6 +71,10 @@ class ServerSettings(BaseModel):
     """What metrics' names begin with; vllm feeds existing dashboards."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged."""
+
+    @property
+    def is_cluster(self) -> bool:
+        return bool(self.replicas or self.ray_address)
 
     def preloaded(self, models: Sequence[EngineSettings]) -> list[str]:
         """The names of those that load at the start: the first, and those that flags name for a task."""

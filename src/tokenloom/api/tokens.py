@@ -39,7 +39,7 @@ def about_any_model(
 
     async def handler(call: Call) -> Json:
         body = await call.read_body()
-        async with call.service.registry.use(call.service.resolve_any(body.take("model"))) as model:
+        async with call.any_model(body) as model:
             return await call.in_thread(
                 _checked, call, body, model, of_model if isinstance(model, Model) else of_retriever
             )

@@ -1,7 +1,7 @@
 """A wire protocol as one record, from which the app, the gateway and the OpenAPI document are all made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from starlette.responses import Response
@@ -27,6 +27,7 @@ class ProtocolAdapter(ABC):
     options: Options
     streams: bool
     prompt_tokens = 0  # set before `opening`
+    has_own_timings = False  # otherwise its last chunk, or its whole answer, is given `timings`
 
     @abstractmethod
     def opening(self) -> Iterable[Json]:
@@ -47,6 +48,10 @@ class ProtocolAdapter(ABC):
     def keep_alive(self) -> Json | None:
         """A chunk that says nothing new, for clients that do not count the framing's own keep-alive."""
         return None
+
+    @abstractmethod
+    def empty_chunk(self, choice: int) -> Json:
+        """A chunk that adds nothing to the answer, to carry the progress of this choice's prompt."""
 
     def failure(self, error: HttpError) -> Json | None:
         """The chunk that ends a stream which cannot go on, if it says more than the protocol's `error_chunk`."""
@@ -76,19 +81,25 @@ class Endpoint:
     method: str = "POST"
     request_schema: Json | None = None  # for a POST; a generating one also takes every option
     adapter: AdapterFactory | None = None
-    handler: Callable[[Call], Awaitable[Json | Response]] | None = None
+    shortcut: Callable[[Call, Body], Awaitable[Json | None]] | None = None  # may answer in the adapter's place
+    handler: Callable[[Call], Awaitable[Json | list[Json] | Response | AsyncIterator[Json]]] | None = None
     content_type: str = "application/json"
-    is_public: bool = False  # it needs no key
-    is_measured: bool = False  # its handler runs a model, so it is logged and measured as an adapter's requests are
+    is_public: bool = False  # it needs no key, and answers while the first model loads
+    is_logged: bool = False  # even when it succeeds, as an adapter's requests are
 
 
-def data_event(chunk: Json, number: int) -> bytes:
-    """A server-sent event with no name."""
+def json_line(chunk: Json, number: int) -> bytes:
+    """A line of JSON."""
     data = dump(chunk)
     if not data.isascii():  # some clients split a stream at any character that Python's splitlines does
         for character in "\x85\u2028\u2029":
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + data + b"\n\n"
+    return data + b"\n"
+
+
+def data_event(chunk: Json, number: int) -> bytes:
+    """A server-sent event with no name."""
+    return b"data: " + json_line(chunk, number) + b"\n"
 
 
 def named_event(chunk: Json, number: int) -> bytes:
@@ -109,6 +120,8 @@ class WireProtocol:
     framing: Framing = field(default_factory=server_sent_events)
     error_body: Callable[[HttpError], Json] = openai_error
     error_chunk: Callable[[HttpError], Json] = openai_error  # for a stream that has begun
+    error_schema: Json | None = None  # of `error_body`, unless that has an object with a message and a type
+    path_prefix: str | None = None  # unknown paths that begin with it get its errors too
 
     def error_response(self, error: HttpError) -> Response:
         return json_response(self.error_body(error), error.status, error.headers)

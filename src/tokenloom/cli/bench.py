@@ -15,6 +15,7 @@ from tokenloom.bench.client import Server
 from tokenloom.bench.race import race
 from tokenloom.bench.workloads import WORKLOADS
 from tokenloom.errors import SetupError
+from tokenloom.suggestions import did_you_mean
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -30,7 +31,11 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--model", help="Default: the first that each server lists.")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="Also draw a chart.")
-    given = parser.parse_args(arguments)
+    given, stray = parser.parse_known_args(arguments)
+    if stray:
+        flag = stray[0].partition("=")[0]
+        flags = [f"--{name.replace('_', '-')}" for name in vars(given) if name != "urls"]
+        parser.error(f"{flag} is not a flag{did_you_mean(flag, flags)}")
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
     servers = [Server(url, given.api_key, given.model) for url in given.urls]

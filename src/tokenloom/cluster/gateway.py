@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,20 +14,24 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenloom.api.access import read_keys
-from tokenloom.api.app import guarded
+from tokenloom.api.access import Access
 from tokenloom.api.bodies import parse_body, receive_body, until_hang_up
 from tokenloom.api.errors import HttpError, classify
+from tokenloom.api.keys import Keys
 from tokenloom.api.protocols import protocol_for
+from tokenloom.api.responses.store import ResponseStore, Stored
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cluster.routing import ReplicaRouter, holder_of, prefix_hashes
+from tokenloom.cluster.lending import Loan
+from tokenloom.cluster.link import PATIENCE_SECONDS, ReplicaLink
+from tokenloom.cluster.routing import ReplicaRouter, author_of, prefix_hashes
 from tokenloom.errors import RequestError
+from tokenloom.logs import set_up_logging
+from tokenloom.serving.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 5.0  # Ray holds a call to a dead replica until it is back; we try another instead
-_PING_SECONDS = 1.0
-_PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "owner")
+_PASSED_ON = ("type", "http_version", "method", "scheme", "path", "query_string", "caller", "needs_key")
+_RETRY_SOON = {"Retry-After": "5"}
 
 
 class _Delegation(Response):
@@ -42,16 +46,34 @@ class _Delegation(Response):
 
 
 class Gateway:
-    """A Ray Serve deployment. `slack` is how far a replica's load may rise before it loses its conversations."""
+    """A Ray Serve deployment. `slack` is how far a replica's load may rise before it loses its conversations.
+
+    It serves nothing until `configure` has been called. If keys came with its arguments, Ray would bring a revoked one
+    back whenever it started the gateway again.
+    """
 
     def __init__(self, replicas: Sequence[Any], settings: ServerSettings, slack: int) -> None:
-        self._replicas = replicas
+        set_up_logging(settings.log_level, settings.log_json)
+        self._handles = replicas
         self._settings = settings
         self._router = ReplicaRouter(len(replicas), slack, settings.routing == "prefix")
-        self._suspects: dict[int, asyncio.Task[None]] = {}  # replicas that are down, and the tasks that await them
-        self._app = guarded(self._handle, read_keys(settings), settings)
+        self._store = ResponseStore(settings.max_stored_bytes, settings.max_stored_seconds)
+        self._links: list[ReplicaLink] = []
+        self._app: Access | None = None
+
+    async def configure(self, catalog: Catalog, keys: Keys, version: int) -> None:
+        """The launcher calls it over and over. `version` grows with each reload."""
+        if self._app is not None and version <= self._latest[1]:
+            return
+        self._latest: tuple[Catalog, int] = (catalog, version)
+        self._app = Access(self._handle, keys, self._settings)
+        if not self._links:
+            self._links = [ReplicaLink(*each, lambda: self._latest) for each in enumerate(self._handles)]
 
     async def __call__(self, request: HttpRequest) -> Response:
+        if self._app is None:
+            starting = HttpError(503, "the gateway is starting", headers=dict(_RETRY_SOON))
+            return protocol_for(request.scope["path"]).error_response(starting)
         return _Delegation(self._app)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,81 +86,87 @@ class Gateway:
         except Exception as error:
             await protocol_for(scope["path"]).error_response(classify(error))(scope, receive, send)
 
-    def _inspect(self, scope: Scope, data: bytes) -> tuple[int | None, list[bytes]]:
+    def _inspect(self, scope: Scope, data: bytes) -> tuple[int | None, list[bytes], Loan]:
         try:
             body = parse_body(data, self._settings) if data else {}
         except RequestError:  # a replica will say what is wrong with it
             body = {}
-        return holder_of(scope["path"], body), prefix_hashes(scope["owner"] or "", body)
+        owner = scope["caller"].owner
+        return author_of(body), prefix_hashes(owner, body), Loan(self._store, owner, scope["path"], body)
 
     async def _forward(self, scope: Scope, data: bytes, send: Send) -> None:
-        holder, hashes = await asyncio.to_thread(self._inspect, scope, data)
-        while healthy := [index for index in range(len(self._replicas)) if index not in self._suspects]:
-            index = holder if holder is not None and holder in healthy else self._router.pick(hashes, healthy)
-            async with self._call(index, scope, data) as messages:
+        author, hashes, loan = await asyncio.to_thread(self._inspect, scope, data)
+        untried = list(self._links)
+        while healthy := [link.index for link in untried if link.is_up]:
+            link = self._links[
+                author if author in healthy and author is not None else self._router.pick(hashes, healthy)
+            ]
+            untried.remove(link)
+            async with self._call(link, scope, data, loan.copies) as messages:
                 if messages is not None:
-                    return await self._pass_on(index, messages, scope["path"], send)
-        raise HttpError(503, "no replica is available", headers={"Retry-After": "5"})
+                    return await self._pass_on(link, messages, loan, scope["path"], send)
+        raise HttpError(503, "no replica is available", headers=dict(_RETRY_SOON))
 
     @contextlib.asynccontextmanager
-    async def _call(self, index: int, scope: Scope, data: bytes) -> AsyncIterator[AsyncIterator[Message] | None]:
+    async def _call(
+        self, link: ReplicaLink, scope: Scope, data: bytes, stored: Mapping[str, Stored]
+    ) -> AsyncIterator[AsyncIterator[Message] | None]:
         """Gives None if the replica does not take the request."""
-        inner = {name: scope.get(name) for name in _PASSED_ON} | {"headers": [(b"host", b"replica")], "root_path": ""}
-        messages = self._replicas[index].options(stream=True).relay.remote(inner, data)
-        self._router.load[index] += 1
+        headers = [(b"host", b"replica"), *(pair for pair in scope["headers"] if pair[0] == b"accept")]
+        inner = {name: scope.get(name) for name in _PASSED_ON} | {"headers": headers, "root_path": ""}
+        messages = link.handle.options(stream=True).relay.remote(inner, data, stored)
+        self._router.load[link.index] += 1
         try:
             accepted = asyncio.ensure_future(anext(messages))
-            await asyncio.wait([accepted], timeout=_PATIENCE_SECONDS)
+            await asyncio.wait([accepted], timeout=PATIENCE_SECONDS)
             taken = accepted.done() and not accepted.cancelled() and accepted.exception() is None
             if not taken:
                 accepted.cancel()
-                self._suspect(index)
+                link.suspect()
             yield messages if taken else None
         finally:
-            self._router.load[index] -= 1
+            self._router.load[link.index] -= 1
             messages.cancel()
 
-    async def _pass_on(self, index: int, messages: AsyncIterator[Message], path: str, send: Send) -> None:
+    async def _pass_on(
+        self, link: ReplicaLink, messages: AsyncIterator[Message], loan: Loan, path: str, send: Send
+    ) -> None:
         protocol = protocol_for(path)
         framing = protocol.framing
         has_started = False
         num_chunks = 0
         try:
-            async for message in messages:
-                has_started = True
-                body = message.get("body", b"")
-                if body != framing.keep_alive:
-                    num_chunks += body.count(framing.separator)
-                await send(message)
+            async with link.while_it_answers():
+                async for message in messages:
+                    if message["type"] == "stored":
+                        loan.apply(message["change"])
+                        continue
+                    has_started = True
+                    body = message.get("body", b"")
+                    if body != framing.keep_alive:
+                        num_chunks += body.count(framing.separator)
+                    await send(message)
         except Exception as error:
-            log.warning("Replica %d failed in mid-request: %s", index, type(error).__name__)
-            self._suspect(index)
+            log.warning("Replica %d failed in mid-request: %s", link.index, type(error).__name__)
+            link.suspect()
             failure = HttpError(502, "the replica that was answering has failed")
             if not has_started:
                 raise failure from None
             last = framing.frame(protocol.error_chunk(failure), num_chunks) + framing.end
             await send({"type": "http.response.body", "body": last})
 
-    def _suspect(self, index: int) -> None:
-        async def await_recovery() -> None:
-            while index in self._suspects:
-                with contextlib.suppress(Exception):
-                    await self._replicas[index].ping.remote()
-                    del self._suspects[index]
-                await asyncio.sleep(_PING_SECONDS)
-
-        if index not in self._suspects:
-            self._suspects[index] = asyncio.create_task(await_recovery())
-
     async def _metrics(self, scope: Scope) -> bytes:
         """Every replica's, each with a `replica` label."""
         families: dict[str, Metric] = {}
-        for index in [index for index in range(len(self._replicas)) if index not in self._suspects]:
-            async with self._call(index, scope, b"") as messages:
-                text = b"".join([message.get("body", b"") async for message in messages]) if messages else b""
+        for link in [link for link in self._links if link.is_up]:
+            text = b""
+            async with self._call(link, scope, b"", {}) as messages:
+                with contextlib.suppress(TimeoutError):
+                    async with link.while_it_answers():
+                        text = b"".join([each.get("body", b"") async for each in messages]) if messages else b""
             for family in text_string_to_metric_families(text.decode()):
                 samples = [
-                    sample._replace(labels={**sample.labels, "replica": str(index)}) for sample in family.samples
+                    sample._replace(labels={**sample.labels, "replica": str(link.index)}) for sample in family.samples
                 ]
                 families.setdefault(
                     family.name, Metric(family.name, family.documentation, family.type)

@@ -1,28 +1,57 @@
 """Deploys the gateway and the replicas."""
 
-import logging
 import os
-import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
+from tokenloom.api.keys import Keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.backends.extras import require_extra
 from tokenloom.backends.machine import free_memory, physical_cores
 from tokenloom.cluster.gateway import Gateway
 from tokenloom.cluster.replica import Replica
 from tokenloom.errors import SetupError
-from tokenloom.serving.settings import EngineSettings
-
-log = logging.getLogger(__name__)
+from tokenloom.serving.catalog import Catalog
 
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _UNBOUNDED = 100_000  # Serve's default of 5 open requests would starve batching; the engine has its own queue
+_REMINDER_SECONDS = 2.0
+_CALL_SECONDS = 10.0
 
 
-def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -> None:
-    """Runs until a signal comes."""
+class Cluster:
+    """It holds the keys and the catalog, and keeps giving them to the gateway, which Ray may have started again."""
+
+    def __init__(self, gateway: Any, catalog: Catalog, keys: Keys, threads: int) -> None:
+        self._gateway = gateway
+        self._threads = threads
+        self._latest = (_for_replicas(catalog, threads), keys, 0)
+        self._closed = threading.Event()
+        self._send()
+        threading.Thread(target=self._remind, name="tokenloom-cluster", daemon=True).start()
+
+    def configure(self, catalog: Catalog, keys: Keys) -> None:
+        self._latest = (_for_replicas(catalog, self._threads), keys, self._latest[2] + 1)
+        self._send()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _send(self) -> None:
+        self._gateway.configure.remote(*self._latest).result(timeout_s=_CALL_SECONDS)
+
+    def _remind(self) -> None:
+        while not self._closed.wait(_REMINDER_SECONDS):
+            with suppress(Exception):  # the gateway is down, and is told again once it is back
+                self._send()
+
+
+@contextmanager
+def running_replicas(catalog: Catalog, keys: Keys, settings: ServerSettings) -> Iterator[Cluster]:
+    """They serve for as long as the block lasts."""
     require_extra("ray", "--replicas")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or requests would lose their log lines
@@ -32,34 +61,43 @@ def serve_replicas(models: Sequence[EngineSettings], settings: ServerSettings) -
     from ray import serve
 
     count = settings.replicas or 1
-    threads = models[0].threads or max(physical_cores() // (1 if settings.ray_address else count), 1)
+    first = next(iter(catalog.named), catalog.shared)
+    threads = first.threads or max(physical_cores() // (1 if settings.ray_address else count), 1)
     local = {
         "address": "local",
         "include_dashboard": False,
         "num_cpus": count * threads,
         "object_store_memory": 1 << 28,
     }
-    stopped = threading.Event()
     try:
         ray.init(**({"address": settings.ray_address} if settings.ray_address else local), logging_level="warning")
         serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
-        shared = {"threads": threads, "pin_threads": False}  # replicas on one machine would pick the same cores
-        serve.run(_application(serve, [m.model_copy(update=shared) for m in models], settings), name="tokenloom")
+        # The gateway has the stored responses, so it stays on this machine, whichever others are lost.
+        here = ray.get_runtime_context().get_node_id()
+        address = next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
+        application = _application(serve, _for_replicas(catalog, threads), settings, address)
+        cluster = Cluster(serve.run(application, name="tokenloom"), catalog, keys, threads)
     except Exception as error:  # Ray has no narrower one, and wraps a replica's own in a traceback
         ray.shutdown()
         raise SetupError(f"the replicas could not start: {str(error).strip().rpartition(chr(10))[2][:400]}") from None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: stopped.set())
-    log.info("Serving %s on %d replicas at http://%s:%d", models[0].name, count, settings.host, settings.port)
-    stopped.wait()
-    if settings.ray_address:
-        serve.delete("tokenloom")
-    else:
-        serve.shutdown()
-    ray.shutdown()
+    try:
+        yield cluster
+    finally:
+        cluster.close()
+        if settings.ray_address:
+            serve.delete("tokenloom")
+        else:
+            serve.shutdown()
+        ray.shutdown()
 
 
-def _application(serve: Any, models: list[EngineSettings], settings: ServerSettings) -> Any:
+def _for_replicas(catalog: Catalog, threads: int) -> Catalog:
+    update = {"threads": threads, "pin_threads": False}  # replicas on one machine would pick the same cores
+    named = tuple(each.model_copy(update=update) for each in catalog.named)
+    return replace(catalog, named=named, shared=catalog.shared.model_copy(update=update))
+
+
+def _application(serve: Any, catalog: Catalog, settings: ServerSettings, gateway_address: str) -> Any:
     """Each replica is a deployment of its own, so the gateway can pick one through Serve's stable interface."""
     common = {
         "max_ongoing_requests": _UNBOUNDED,
@@ -67,14 +105,17 @@ def _application(serve: Any, models: list[EngineSettings], settings: ServerSetti
         "health_check_period_s": 2,
         "logging_config": _QUIET,
     }
-    resources = {"num_cpus": models[0].threads, "num_gpus": settings.gpus_per_replica}
+    first = next(iter(catalog.named), catalog.shared)
+    settings = settings.model_copy(update={"api_key": [], "admin_key": []})  # Ray keeps and shows the arguments
+    resources = {"num_cpus": first.threads, "num_gpus": settings.gpus_per_replica}
     # Each would otherwise budget the same free memory. Of another cluster's machines we know nothing.
     memory_limit = None if settings.ray_address else free_memory() // (settings.replicas or 1)
     replicas = [
         serve.deployment(Replica, name=f"replica{index}", ray_actor_options=resources, **common).bind(
-            index, models, settings, memory_limit
+            index, catalog, settings, memory_limit
         )
         for index in range(settings.replicas or 1)
     ]
-    gateway = serve.deployment(Gateway, name="gateway", ray_actor_options={"num_cpus": 0}, **common)
-    return gateway.bind(replicas, settings, max(models[0].max_num_seqs // 4, 2))
+    place = {"num_cpus": 0, "resources": {f"node:{gateway_address}": 0.001}}
+    gateway = serve.deployment(Gateway, name="gateway", ray_actor_options=place, **common)
+    return gateway.bind(replicas, settings, max(first.max_num_seqs // 4, 2))

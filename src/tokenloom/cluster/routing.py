@@ -15,18 +15,14 @@ _STORED_ID = re.compile(r"[a-z]+_r(\d{1,6})x")
 
 
 def id_tag(replica: int) -> str:
-    """A stored response's id says which replica holds it, so the gateway has nothing to remember."""
+    """A response's id says which replica wrote it, and so has its conversation in the prefix cache."""
     return f"r{replica}x"
 
 
-def holder_of(path: str, body: Mapping[str, Any]) -> int | None:
-    """The replica that has the stored response or item which a request names."""
-    items = body["input"] if isinstance(body.get("input"), list) else []
-    references = [item.get("id") for item in items if isinstance(item, dict) and item.get("type") == "item_reference"]
-    for name in (body.get("previous_response_id"), *path.split("/")[3:4], *references[:1]):
-        if found := _STORED_ID.match(str(name)):
-            return int(found[1])
-    return None
+def author_of(body: Mapping[str, Any]) -> int | None:
+    """The replica that wrote the response which a request goes on from."""
+    found = _STORED_ID.match(str(body.get("previous_response_id")))
+    return int(found[1]) if found else None
 
 
 def prefix_hashes(owner: str, body: Mapping[str, Any]) -> list[bytes]:

@@ -12,7 +12,7 @@ from tokenloom.engine.sequence import ScheduledSequence, StepResult
 from tokenloom.engine.stats import Stats
 from tokenloom.engine.token_generator import TokenGenerator
 from tokenloom.engine.token_list import TokenList
-from tokenloom.events import Event, Prompt, Usage
+from tokenloom.events import Event, Progress, Prompt, Usage
 
 _UNSETTLED_ENDING = 3  # tokens, at most
 
@@ -47,7 +47,9 @@ class Choice:
         self._index = index
         self._counts_prompt = sibling == 0
         self._arrived = arrived
-        self._queue_seconds: float | None = None  # None until its first step
+        self._started: float | None = None  # when its first step began
+        self._prompt_ended: float | None = None
+        self._num_prompt_reported = 0
         self._num_cached = 0
         self._is_announced = False
         self._is_prompt_computed = False
@@ -99,8 +101,8 @@ class Choice:
         )
 
     def begin_step(self, num_cached: int, drafts: list[int], are_from_model: bool, stats: Stats) -> None:
-        if self._queue_seconds is None:
-            self._queue_seconds = time.monotonic() - self._arrived
+        if self._started is None:
+            self._started = time.monotonic()
             self._num_cached = min(num_cached, self.prompt_length)
             if self._counts_prompt:
                 stats.prompt_tokens += self.prompt_length
@@ -119,6 +121,7 @@ class Choice:
 
     def read(self, row: Logits) -> None:
         """Takes the logits at `wanted_position`, and may overwrite them."""
+        self._note_end_of_prompt()
         match self.phase:
             case Phase.DRAWING:
                 self.generator.draw(row)
@@ -134,6 +137,7 @@ class Choice:
 
     def take(self, token_id: int) -> None:
         """In place of `read`, for a token that the backend has drawn."""
+        self._note_end_of_prompt()
         self.generator.take(token_id)
         self._settle()
 
@@ -156,6 +160,18 @@ class Choice:
         events = self._output.events
         self._output.events = []
         return events
+
+    def progress(self, num_computed: int, after_prompt_too: bool) -> Progress | None:
+        """After a step that has computed so many positions. Reading a prompt again, once preempted, is no progress."""
+        num_done = min(num_computed, self.prompt_length)
+        if self._counts_prompt and num_done > self._num_prompt_reported:
+            self._num_prompt_reported = num_done
+            return Progress(self._index, self._usage(), num_done)
+        return Progress(self._index, self._usage(), None) if after_prompt_too else None
+
+    def _note_end_of_prompt(self) -> None:
+        if self._prompt_ended is None and self._scorer.is_done:
+            self._prompt_ended = time.monotonic()
 
     def _num_settled(self) -> int:
         """Positions that neither a banned string nor the next turn's prompt is going to take back."""
@@ -200,6 +216,9 @@ class Choice:
 
     def _usage(self) -> Usage:
         accepted, rejected = self.generator.prediction_counts
+        now = time.monotonic()
+        started = self._started or now
+        prompt_ended = self._prompt_ended or now
         return Usage(
             prompt_tokens=self.prompt_length,
             cached_tokens=self._num_cached,
@@ -207,5 +226,7 @@ class Choice:
             reasoning_tokens=min(self.generator.num_thinking_tokens, self._output.num_tokens),
             accepted_prediction_tokens=accepted,
             rejected_prediction_tokens=rejected,
-            queue_seconds=self._queue_seconds or 0.0,
+            queue_seconds=started - self._arrived,
+            prompt_seconds=prompt_ended - started,
+            decode_seconds=now - prompt_ended,
         )

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 
 from tokenloom.backends.ledger import MemoryAccount
@@ -21,6 +22,7 @@ from tokenloom.engine.step import ChoiceStep, Step
 from tokenloom.engine.stream import EventStream
 from tokenloom.engine.watchdog import Watchdog
 from tokenloom.errors import EngineError, OverloadedError, RequestError, TokenloomError, forget_frames
+from tokenloom.events import Progress, Report
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +78,11 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not self._requests
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of its weights, and of all that its cache has taken."""
+        return self._account.fixed_bytes + self._account.cache_bytes
 
     @property
     def is_stalled(self) -> bool:
@@ -302,11 +309,11 @@ class Engine:
             self._scheduler.update(part.sequence, part.fed, result)
             if result.finished:
                 del request.sequences[part.choice], self._choices[part.sequence], self._owners[part.sequence]
-        self._deliver(request, [part.choice for part in parts])
+        self._deliver(request, [part.choice for part in parts], _progress(request, parts))
 
-    def _deliver(self, request: Request, choices: list[Choice]) -> None:
+    def _deliver(self, request: Request, choices: list[Choice], progress: Sequence[Progress] = ()) -> None:
         """Hands over these choices' events, and settles what becomes of the request."""
-        events = [event for choice in choices for event in choice.take_events(self.stats)]
+        events: list[Report] = [*progress, *(event for choice in choices for event in choice.take_events(self.stats))]
         if num_finished := sum(1 for choice in choices if choice.phase is Phase.FINISHED):
             request.num_unfinished -= num_finished
             with self._lock:
@@ -333,3 +340,10 @@ class Engine:
         self.stats.waiting = self._num_unfinished - self.stats.running
         self.stats.cache_usage = max(pool.num_used / pool.count for pool in pools if pool.count)
         self.stats.preemptions = self._scheduler.preemptions
+
+
+def _progress(request: Request, parts: list[ChoiceStep]) -> list[Progress]:
+    if not request.reports_prompts:
+        return []
+    found = (part.choice.progress(part.span.start + len(part.fed), request.reports_every_step) for part in parts)
+    return [progress for progress in found if progress is not None]

@@ -48,6 +48,9 @@ class Request:
     def __init__(self, prompts: Sequence[EncodedPrompt], max_open: int, guard: Guard = nullcontext) -> None:
         self.status = RequestStatus.SUBMITTED
         self.stream = EventStream()
+        # Whether the stream gets a `Progress` after each step of a prompt, and after the later steps too.
+        self.reports_prompts = False
+        self.reports_every_step = False
         self.sequences: dict[Choice, ScheduledSequence] = {}  # of the choices that have started and not finished
         self._prompts = list(prompts)
         self._n = prompts[0].params.options.n

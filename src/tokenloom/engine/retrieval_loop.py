@@ -60,6 +60,11 @@ class RetrievalEngine:
         return not self._jobs
 
     @property
+    def memory_bytes(self) -> int:
+        """Of its weights, and of all that its cache has taken."""
+        return self._account.fixed_bytes + self._account.cache_bytes
+
+    @property
     def is_stalled(self) -> bool:
         return self._watchdog.is_overdue
 

@@ -1,6 +1,8 @@
 """The engine's counts. Its thread writes them, and any other may read them."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+
+_GAUGES = ("running", "waiting", "paused_requests", "cache_usage")
 
 
 @dataclass
@@ -22,3 +24,8 @@ class Stats:
     cancellations: int = 0
     step_seconds: float = 0.0
     backend_seconds: float = 0.0  # the part of that spent inside the backend
+
+    def counting_on_from(self, earlier: "Stats") -> "Stats":
+        """These, with the counters of an engine that has stopped added to their own."""
+        before = asdict(earlier) | dict.fromkeys(_GAUGES, 0)
+        return Stats(**{name: value + before[name] for name, value in asdict(self).items()})

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from tokenloom.events import Event, Prompt
+from tokenloom.events import Progress, Prompt, Report
 
 # In the units of `weight`, each of which takes a few microseconds to write and some hundred bytes to hold.
 _MOST_UNREAD = 32_768  # past this, the request is paused until its reader has caught up
@@ -15,8 +15,10 @@ _WEIGHT_OF_AN_EVENT = 8
 _CHARACTERS_FOR_A_UNIT = 256
 
 
-def weight(event: Event) -> int:
+def weight(event: Report) -> int:
     """A measure of an event's size: its logprobs, any echoed prompt, and a little for itself."""
+    if isinstance(event, Progress):
+        return _WEIGHT_OF_AN_EVENT
     echoed = len(event.text) // _CHARACTERS_FOR_A_UNIT if isinstance(event, Prompt) else 0
     return _WEIGHT_OF_AN_EVENT + echoed + sum(1 + len(token.top) for token in event.tokens)
 
@@ -33,7 +35,7 @@ class EventStream:
         self.wake_engine: Callable[[], None] = _nothing  # called when it is closed, or is no longer congested
         self._wake_reader: Callable[[], object] = _nothing
         self._lock = threading.RLock()  # the garbage collector may close an abandoned stream while it is held
-        self._events: deque[tuple[Event, int]] = deque()  # each with its weight
+        self._events: deque[tuple[Report, int]] = deque()  # each with its weight
         self._unread = 0
         self._is_congested = False
         self._ended = False
@@ -43,7 +45,7 @@ class EventStream:
     def is_congested(self) -> bool:
         return self._is_congested
 
-    def put(self, events: list[Event]) -> None:
+    def put(self, events: list[Report]) -> None:
         weighed = [(event, weight(event)) for event in events]
         with self._lock:
             if self._ended or self.closed:
@@ -70,7 +72,7 @@ class EventStream:
             self._events.clear()
         self.wake_engine()
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[list[Report]]:
         arrived = threading.Event()
         self._wake_reader = arrived.set
         while (events := self._take()) is not None:
@@ -80,7 +82,7 @@ class EventStream:
                 arrived.wait()
                 arrived.clear()
 
-    async def __aiter__(self) -> AsyncIterator[list[Event]]:
+    async def __aiter__(self) -> AsyncIterator[list[Report]]:
         arrived = asyncio.Event()
         loop = asyncio.get_running_loop()
         self._wake_reader = lambda: loop.call_soon_threadsafe(arrived.set)
@@ -97,9 +99,9 @@ class EventStream:
         with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
             self._wake_reader()
 
-    def _take(self) -> list[Event] | None:
+    def _take(self) -> list[Report] | None:
         """The next batch, which is empty if it has yet to come; None at the end."""
-        batch: list[Event] = []
+        batch: list[Report] = []
         with self._lock:
             if self._ended and not self._events:
                 if self._error is not None:

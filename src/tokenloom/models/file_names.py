@@ -7,6 +7,9 @@ PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE
 # As in llama.cpp, the case counts: a model that has its MTP head inside is often called Model-MTP-Q8_0.
 _COMPANIONS = re.compile(r"(?i:mmproj)|mtp-|eagle3-|dflash-|dspark-")
 _QUANT = re.compile(r"q\d_|f16|fp4", re.IGNORECASE)
+_TAG = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)+|BF16|F16|F32|[A-Z]{2}FP4(?:_MOE)?)(?![a-z0-9])", re.IGNORECASE
+)
 _PROJECTOR_TYPES = ("f16", "bf16", "q8_0", "f32")  # our own 8 bits, made from 16, are closer than a file's
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 
@@ -20,6 +23,12 @@ def all_parts(name: str) -> list[str]:
     """The files of the model that this one is, or is a part of."""
     count = count_parts(name)
     return [PART.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
+
+
+def quant_in(name: str) -> str:
+    """The quantization that a GGUF file's name states, such as Q4_K_M. Empty if it states none."""
+    found = _TAG.findall(name.rpartition("/")[2])
+    return str(found[-1]).upper() if found else ""
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:

@@ -26,6 +26,31 @@ _OPTIONS = (
 )
 
 
+def manifests() -> list[Path]:
+    """There is one for each model."""
+    own = os.environ.get("OLLAMA_MODELS")
+    stores = [own] if own else ["~/.ollama/models", f"{_SERVICE_HOME}/.ollama/models"]
+    folders = [Path(os.path.expanduser(store), "manifests") for store in stores]
+    return [path for folder in folders if os.path.isdir(folder) for path in sorted(folder.glob("*/*/*/*"))]
+
+
+def is_manifest(path: Path) -> bool:
+    return path.parts[-5:-4] == ("manifests",) and path.is_file() and (path.parents[4] / "blobs").is_dir()
+
+
+def name_of(manifest_path: Path) -> str:
+    """As `ollama list` shows it."""
+    return "{}/{}/{}:{}".format(*manifest_path.parts[-4:]).removeprefix(f"{_REGISTRY}/").removeprefix("library/")
+
+
+def read_blobs(manifest_path: Path) -> dict[str, Path]:
+    """A model's files, by their kind, such as `model` or `projector`."""
+    listed = read_json(manifest_path, required=True).get("layers") or []
+    if not isinstance(listed, list):
+        raise SetupError(f"{manifest_path} is not a manifest of Ollama's")
+    return {_kind(layer).removeprefix(_LAYER): _blob(manifest_path, layer) for layer in listed}
+
+
 def find_manifest(model: str) -> Path | None:
     """By Ollama's rules: [host/][namespace/]name[:tag], in any case."""
     found = _NAME.fullmatch(model.lower())
@@ -35,13 +60,12 @@ def find_manifest(model: str) -> Path | None:
     if host is None and namespace in _HOSTS:  # as in ollama.com/qwen3
         host, namespace = namespace, None
     wanted = (_HOSTS.get(host, host or _REGISTRY), namespace or "library", name, tag or "latest")
-    return next((path for path in _manifests() if _identity(path) == wanted), None)
+    return next((path for path in manifests() if _identity(path) == wanted), None)
 
 
 def describe_store() -> str:
     """For the error of a name that is not in it."""
-    names = ("{}/{}/{}:{}".format(*path.parts[-4:]) for path in _manifests())
-    if listed := sorted({name.removeprefix(f"{_REGISTRY}/").removeprefix("library/") for name in names}):
+    if listed := sorted(set(map(name_of, manifests()))):
         return f"Ollama's store does not have it either, only {', '.join(listed)[:400]}"
     if os.path.exists(_SERVICE_HOME) and not os.access(_SERVICE_HOME, os.X_OK):
         return f"Ollama's store in {_SERVICE_HOME} may have it, but can be read only by the group ollama"
@@ -52,11 +76,7 @@ def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpo
     """The model, with its Modelfile's parameters, system prompt and messages."""
     from tokenloom.models.gguf import read_gguf
 
-    manifest = read_json(manifest_path, required=True)
-    listed = manifest.get("layers") or []
-    if not isinstance(listed, list):
-        raise SetupError(f"{manifest_path} is not a manifest of Ollama's")
-    blobs = {_kind(layer).removeprefix(_LAYER): _blob(manifest_path, layer) for layer in listed}
+    blobs = read_blobs(manifest_path)
     for kind, what in (("tensor", "is stored as separate tensors"), ("adapter", "has a LoRA adapter in GGUF")):
         if kind in blobs:
             raise SetupError(f"Ollama's {name} {what}, which is not supported")
@@ -67,7 +87,7 @@ def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpo
             raise SetupError(f"Ollama's {name} lacks {blobs[kind]}; `ollama pull {name}` completes it")
     log.info("Reading %s from Ollama's store, %s", name, manifest_path.parents[4])
     checkpoint = read_gguf(name, [WeightFile(blobs["model"])])
-    if needs_template and not checkpoint.chat_templates and _is_for_chat(manifest_path, manifest, blobs):
+    if needs_template and not checkpoint.chat_templates and _is_for_chat(manifest_path, blobs):
         raise SetupError(
             f"Ollama's {name} has no Jinja chat template, only Ollama's own; give --chat-template a file,"
             " or the model's original repository, as in --chat-template hf.co/OWNER/NAME"
@@ -80,13 +100,6 @@ def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpo
     options = {key: value for key, value in parameters.items() if key in _OPTIONS}
     projectors = [blobs["projector"]] if "projector" in blobs else []
     return replace(checkpoint, options=options, projectors=lambda: projectors, template_prelude=_prelude(name, blobs))
-
-
-def _manifests() -> list[Path]:
-    own = os.environ.get("OLLAMA_MODELS")
-    stores = [own] if own else ["~/.ollama/models", f"{_SERVICE_HOME}/.ollama/models"]
-    folders = [Path(os.path.expanduser(store), "manifests") for store in stores]
-    return [path for folder in folders if os.path.isdir(folder) for path in folder.glob("*/*/*/*")]
 
 
 def _identity(manifest_path: Path) -> tuple[str, ...]:
@@ -105,8 +118,9 @@ def _blob(manifest_path: Path, layer: Any) -> Path:
     return manifest_path.parents[4] / "blobs" / digest.replace(":", "-")
 
 
-def _is_for_chat(manifest_path: Path, manifest: dict[str, Any], blobs: dict[str, Path]) -> bool:
+def _is_for_chat(manifest_path: Path, blobs: dict[str, Path]) -> bool:
     """Whether Ollama would put a prompt into turns: by a template in Go's syntax, or by code that its config names."""
+    manifest = read_json(manifest_path, required=True)
     config = read_json(_blob(manifest_path, manifest["config"])) if manifest.get("config") else {}
     template = read_text(blobs["template"]) if "template" in blobs else ""
     return bool(config.get("renderer") or re.sub(r"{{-?\s*\.Prompt\s*-?}}", "", template).strip())

@@ -37,6 +37,11 @@ class Body:
     def own_path(self) -> str:
         return self._path
 
+    @property
+    def names_asked_for(self) -> set[str]:
+        """Whether or not the request has them."""
+        return set(self._used)
+
     def path(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
 

@@ -167,7 +167,7 @@ class Options(BaseModel):
             unset=(-1,),
         ),
     ] = Field(default=None, ge=0)
-    """Those three penalties look back only this many tokens."""
+    """The presence, frequency and repetition penalties look back only this many tokens."""
     dry_multiplier: float = Field(default=0.0, ge=0, le=100)
     """DRY's penalty on a token that would extend a repeated run. 0 is off."""
     dry_base: float = Field(default=1.75, ge=1, le=100)

@@ -11,7 +11,7 @@ from tokenloom.options.json_text import parse_json
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 SPELLINGS: dict[Kind, tuple[str, ...]] = {
     "json": ("json_schema", "guided_json"),
     "regex": ("regex", "guided_regex", "regex_pattern"),
@@ -42,14 +42,14 @@ def each_format(body: Body) -> Iterator[OutputFormat]:
     for kind, names in SPELLINGS.items():
         for name in names:
             if (value := body.take(name)) is not None and not (name == "json_schema" and value == {}):
-                yield _checked(kind, value, name)
+                yield checked_format(kind, value, name)
     structured = body.inner("structured_outputs")
     structured.refuse("structural_tag", "use tools or a grammar")
     for kind in SPELLINGS:
         if (value := structured.take(kind)) is not None:
-            yield _checked(kind, value, structured.path(kind))
+            yield checked_format(kind, value, structured.path(kind))
     if structured.take("json_object"):
-        yield OutputFormat("json", _ANY_OBJECT, param=structured.path("json_object"))
+        yield OutputFormat("json", ANY_OBJECT, param=structured.path("json_object"))
 
 
 def typed_format(shape: Body) -> Iterator[OutputFormat]:
@@ -68,12 +68,12 @@ def typed_format(shape: Body) -> Iterator[OutputFormat]:
     if schema is None and kind == "json_schema":
         raise RequestError(f"{path} is required", path)
     if kind == "json_object" and not schema:
-        yield OutputFormat("json", _ANY_OBJECT, param=shape.path("type"))
+        yield OutputFormat("json", ANY_OBJECT, param=shape.path("type"))
     else:
         yield OutputFormat("json", _schema(schema, path), strict is not False, path)
 
 
-def _checked(kind: Kind, value: Any, path: str) -> OutputFormat:
+def checked_format(kind: Kind, value: Any, path: str) -> OutputFormat:
     if kind == "json":
         return OutputFormat(kind, _schema(value, path), param=path)
     if kind == "choice":

@@ -1,41 +1,37 @@
 """Loads a model in two stages, so that most of what can be wrong with one shows before memory is found for it."""
 
 import logging
-import os
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from tokenloom.backends.ledger import MemoryAccount
 from tokenloom.backends.machine import free_memory, return_freed_memory
-from tokenloom.backends.native import choose_instruction_set
 from tokenloom.backends.protocol import Backend, Capacity, Traits
 from tokenloom.backends.runtime import current_runtime
 from tokenloom.backends.vision_tower import VisionTower
 from tokenloom.backends.weight_cache import remembered_digest
 from tokenloom.chat.detection import detect_chat_format
 from tokenloom.chat.renderer import Chat
-from tokenloom.chat.template import Template
 from tokenloom.decoding.processor_loading import load_processors
 from tokenloom.decoding.processors import ProcessorKind
 from tokenloom.engine.drafting.draft_model import DraftModel
-from tokenloom.errors import RequestError, SetupError, TooLargeError, UnsupportedError
-from tokenloom.files import read_json, read_text
+from tokenloom.errors import SetupError, TooLargeError, UnsupportedError
 from tokenloom.media.loader import ImageLimits, ImageLoader
 from tokenloom.models.architectures import is_only_mtp
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.locate import Wanted, folder_on_disk, hub_templates, locate_lora, open_checkpoint
+from tokenloom.models.locate import Wanted, locate_lora, open_checkpoint
 from tokenloom.models.lora import read_lora
 from tokenloom.models.retrieval import task_of
 from tokenloom.models.retrieval.pipeline import Task
-from tokenloom.options import Body, Options, read_options
+from tokenloom.options import Options
 from tokenloom.serving.backend_selection import Progress, check_before_download, plan_backend
 from tokenloom.serving.cache_folders import prefix_folder, weight_folder
+from tokenloom.serving.chat_templates import chat_templates
+from tokenloom.serving.checks import check_extras, options_in, suggesting_models
 from tokenloom.serving.draft_loading import DraftLoader
 from tokenloom.serving.engine_assembly import StoredPages, start_engine
 from tokenloom.serving.fingerprint import page_identity, system_fingerprint
@@ -59,9 +55,9 @@ def open_loader(settings: EngineSettings) -> "ModelLoader | RetrievalLoader":
 
     Both raise a SetupError for what is wrong with the model or the settings.
     """
-    choose_instruction_set(settings.kernels)
+    check_extras(settings)
     processors = load_processors(settings.logits_processor)
-    operators = _options_in(settings.defaults, "--defaults")
+    operators = options_in(settings.defaults, "--defaults")
     try:
         checkpoint = _open_model(settings)
     except SetupError as error:
@@ -78,14 +74,12 @@ def open_loader(settings: EngineSettings) -> "ModelLoader | RetrievalLoader":
     return ModelLoader(settings, checkpoint, processors, operators)
 
 
-def known_task(settings: EngineSettings) -> Task | None:
-    """As far as the settings or a few small files say. It downloads nothing, and leaves any error to the load."""
-    if settings.task != "auto":
-        return settings.task
-    with suppress(SetupError, OSError):
-        if folder := folder_on_disk(settings.model, Wanted(settings.revision, settings.hf_file)):
-            return task_of(Checkpoint(settings.model, folder, read_json(folder / "config.json"), {}, (), ""))
-    return None
+def check_runnable(settings: EngineSettings, checkpoint: Checkpoint) -> None:
+    """Raises if the model cannot run here. It needs only the files' headers, so it can come before a download."""
+    if (task := _task(checkpoint, settings)) == "generate":
+        check_before_download(replace(checkpoint, wanted_context=settings.max_model_len), settings)
+    else:
+        RetrievalLoader(settings, checkpoint, task)
 
 
 class ModelLoader:
@@ -106,9 +100,9 @@ class ModelLoader:
         generation = {key: value for key, value in checkpoint.generation.items() if key in _FROM_GENERATION_CONFIG}
         if suppressed := checkpoint.generation.get("suppress_tokens"):
             generation["banned_tokens"] = suppressed
-        self._defaults = _options_in(generation, f"{checkpoint.name}'s generation_config.json")
-        self._defaults |= _options_in(checkpoint.options, f"{checkpoint.name}'s Modelfile") | dict(operators)
-        templates = _chat_templates(settings, checkpoint)
+        self._defaults = options_in(generation, f"{checkpoint.name}'s generation_config.json")
+        self._defaults |= options_in(checkpoint.options, f"{checkpoint.name}'s Modelfile") | dict(operators)
+        templates = chat_templates(settings, checkpoint)
         self._loras = [read_lora(name, locate_lora(path)) for name, path in settings.loras.items()]
         self._prefix_folder = prefix_folder(settings)
         self._weight_folder = weight_folder(settings)
@@ -277,14 +271,10 @@ def _task(checkpoint: Checkpoint, settings: EngineSettings) -> Task:
 
 
 def _open_model(settings: EngineSettings) -> Checkpoint:
-    def check(checkpoint: Checkpoint) -> None:
-        if (task := _task(checkpoint, settings)) == "generate":
-            check_before_download(replace(checkpoint, wanted_context=settings.max_model_len), settings)
-        else:
-            RetrievalLoader(settings, checkpoint, task)
-
+    check = partial(check_runnable, settings)
     wanted = Wanted(settings.revision, settings.hf_file, needs_template=settings.chat_template is None, check=check)
-    return replace(open_checkpoint(settings.model, wanted), wanted_context=settings.max_model_len)
+    with suggesting_models(settings.model):
+        return replace(open_checkpoint(settings.model, wanted), wanted_context=settings.max_model_len)
 
 
 def _open_draft(settings: EngineSettings) -> Checkpoint | None:
@@ -307,40 +297,7 @@ def _open_draft(settings: EngineSettings) -> Checkpoint | None:
         raise SetupError(f"--draft-model: {error}") from None
 
 
-def _options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
-    body = Body(fields)
-    try:
-        options = read_options(body, {})
-    except RequestError as error:
-        raise SetupError(f"{source}: {error}") from None
-    if unknown := body.ignored():
-        raise SetupError(f"{source}: {unknown[0]} is not an option")
-    return {name: getattr(options, name) for name in options.model_fields_set}
-
-
 def _chat_bos(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:
     """llama-server adds the BOS that a GGUF file asks for, so some exporters take it out of the template."""
     bos = tokenizer.named_tokens.get("bos_token", "")
     return bos if checkpoint.is_gguf and tokenizer.encode("")[:1] == [tokenizer.id_of(bos)] else ""
-
-
-def _chat_templates(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, Template]:
-    sources = checkpoint.chat_templates
-    given = settings.chat_template
-    if given is not None and not os.path.exists(given) and (published := hub_templates(given)):
-        sources = published
-    elif given is not None:
-        source = read_text(Path(given).expanduser()) if os.path.exists(given) or "{" not in given else given
-        if "messages" not in source:
-            raise SetupError("--chat-template is not a chat template: it never uses `messages`")
-        if re.search(r"(%}[ \t]+$)|(\n\s+\Z)", source, re.MULTILINE):
-            log.warning("--chat-template has spaces after a tag or blank lines at its end, which may go into prompts")
-        sources = {"default": source}
-    if "default" not in sources:
-        return {}
-    limits = (settings.max_template_seconds, settings.max_template_output)
-    return {
-        name: Template(checkpoint.template_prelude + sources[name], *limits)
-        for name in ("default", "tool_use")
-        if name in sources
-    }

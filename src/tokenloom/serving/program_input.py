@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ def read_conversation(messages: str | Messages, images: Pictures = None, detail:
 
     As in transformers, the images fill any parts that have only their type. The rest go into the user's last message.
     """
+    if not isinstance(messages, Iterable) or (
+        isinstance(messages, list) and any(isinstance(item, str) for item in messages)
+    ):
+        raise RequestError("a conversation is a text, or a list of messages", "messages")
     listed: list[dict[str, Any]] = (
         [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(item) for item in messages]
     )

@@ -1,6 +1,7 @@
 """How a model is loaded and run. Each field is also a flag, an environment variable and a key of the config file."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tokenloom.chat.families import FAMILIES, THINKING
 from tokenloom.errors import SetupError
+from tokenloom.options.durations import parse_duration
 
 
 class Also:
@@ -22,8 +24,25 @@ class Secret:
     """Marks a setting whose value is never printed."""
 
 
+@dataclass(frozen=True)
+class OnlyAsFlag:
+    """Marks a setting that destroys something, and so is never taken from the environment or a file."""
+
+
+class Settings(BaseModel):
+    """Each field is a flag, and its docstring is that flag's help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
 def _automatic(value: Any) -> Any:
     return None if str(value) in ("0", "-1", "auto") else value
+
+
+def _tokens(value: Any) -> Any:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))
+    return int(float(found[1]) * {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[found[2]]) if found else value
 
 
 def _quantization(value: Any) -> Any:
@@ -35,6 +54,7 @@ def _quantization(value: Any) -> Any:
 
 
 _AUTOMATIC = BeforeValidator(_automatic)
+_TOKENS = BeforeValidator(_tokens)
 _PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _VLLM_TASKS = {"embedding": "embed", "score": "rerank"}
 _TASK = BeforeValidator(lambda value: _VLLM_TASKS.get(str(value), value))
@@ -69,15 +89,13 @@ _KVType = Annotated[str, _LOWER_CASE, _one_of(_KV_TYPES, _KV_TYPE_ALIASES)]
 # The settings that an embedding model or a reranker takes from the process, and all those that act on one.
 MACHINE_SETTINGS = {"threads", "pin_threads", "kernels", "weight_cache", "weight_cache_dir", "weight_cache_gb"}
 RETRIEVAL_SETTINGS = MACHINE_SETTINGS | {"model", "revision", "hf_file", "served_model_name", "task", "backend"}
-RETRIEVAL_SETTINGS |= {"quantization", "device", "max_model_len", "max_queue", "watchdog_seconds"}
+RETRIEVAL_SETTINGS |= {"quantization", "device", "max_model_len", "max_queue", "watchdog_seconds", "keep_alive"}
 
 
-class EngineSettings(BaseModel):
-    """One model's settings. A field's docstring is its help text."""
+class EngineSettings(Settings):
+    """One model's settings."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
-
-    model: Annotated[str, Also("-m", "-hf", "--hf-repo")] = Field(min_length=1)
+    model: Annotated[str, Also("-m", "-hf", "-hfr", "--hf-repo")] = Field(min_length=1)
     """A Hugging Face id or URL, repo:QUANT, a folder, a .gguf file, or the name of a model that Ollama has."""
     revision: str | None = Field(default=None, min_length=1)
     """The repository's branch, tag or commit, such as an ExLlama model's 4.0bpw. Default: main."""
@@ -87,9 +105,15 @@ class EngineSettings(BaseModel):
     """The name that clients see. Default: the model's id."""
     task: Annotated[Literal["auto", "generate", "embed", "rerank"], _TASK] = "auto"
     """What the model is for. Default: what its files say."""
+    keep_alive: Annotated[
+        float | None, BeforeValidator(lambda v: v if v is None else parse_duration(v)), Also("--sleep-idle-seconds")
+    ] = None
+    """Unload it after so long unused, such as 30m; -1 is never. Default: never if it is named, 5m if it is found."""
     backend: Literal["auto", "native", "torch", "llamacpp"] = "auto"
     """What runs the model."""
-    quantization: Annotated[Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _QUANTIZATION] = None
+    quantization: Annotated[
+        Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "none"] | None, _QUANTIZATION, Also("-q")
+    ] = None
     """What weights of 8 bits or more, and ExLlama's, are turned into. Default: q8_0; a GGUF file as it is."""
     threads: Annotated[int | None, _AUTOMATIC, Also("-t")] = Field(default=None, ge=1, le=1024)
     """Default: the physical cores that this process may use."""
@@ -115,13 +139,13 @@ class EngineSettings(BaseModel):
     """A host from which images may be fetched: NAME, *.NAME or NAME:PORT. Repeatable. Default: none."""
     lora: Annotated[list[str], Also("--lora-modules")] = Field(default_factory=list)
     """NAME=PATH of a LoRA adapter in PEFT's format, which a request picks by its `model`. Repeatable."""
-    max_model_len: Annotated[int | None, _AUTOMATIC, Also("--ctx-size", "-c")] = Field(default=None, ge=2)
+    max_model_len: Annotated[int | None, _AUTOMATIC, _TOKENS, Also("--ctx-size", "-c")] = Field(default=None, ge=2)
     """Tokens in a request's prompt and answer together. Default: the model's, as far as memory allows."""
     max_num_seqs: Annotated[int, BeforeValidator(lambda v: _automatic(v) or 32), Also("--parallel", "-np")] = Field(
         default=32, ge=1
     )
     """Sequences that run at once; the rest wait."""
-    kv_cache_tokens: int | None = Field(default=None, ge=32)
+    kv_cache_tokens: Annotated[int | None, _TOKENS] = Field(default=None, ge=32)
     """The size of the KV cache, which takes memory only as it is used. Default: enough for every sequence."""
     kv_cache_dtype: _KVType = "auto"
     """f16, or q8_0 for half the memory. llama.cpp's other types and vLLM's fp8 are taken too. Default: 16 bits."""
@@ -129,7 +153,7 @@ class EngineSettings(BaseModel):
     """The same, for the keys alone."""
     cache_type_v: Annotated[_KVType | None, Also("-ctv")] = None
     """The same, for the values alone."""
-    prefix_cache_tokens: int | None = Field(default=None, ge=0)
+    prefix_cache_tokens: Annotated[int | None, _TOKENS] = Field(default=None, ge=0)
     """Tokens of finished requests that are kept for reuse. Default: 16384, or the context if that is longer."""
     prefix_cache_dir: Annotated[str | None, _PATH] = Field(default=None, min_length=1)
     """A folder in which prompts and answers are cached too, so that they outlive a restart. Default: none."""
@@ -153,12 +177,12 @@ class EngineSettings(BaseModel):
     """A smaller model with the same vocabulary, or a GGUF file of an MTP head, to draft tokens. Default: none."""
     mtp: bool = True
     """Without a draft model, draft with the model's own head for multi-token prediction, if it has one."""
-    max_draft_tokens: Annotated[int, Also("--spec-draft-n-max", "--draft-max", "--num-speculative-tokens")] = Field(
-        default=8, ge=1, le=64
-    )
+    max_draft_tokens: Annotated[
+        int, Also("--spec-draft-n-max", "--draft-max", "--draft", "--num-speculative-tokens")
+    ] = Field(default=8, ge=1, le=64)
     """The most that a draft model or an MTP head drafts for a sequence in a step. It stops where more do not pay."""
     chat_template: Annotated[str | None, Also("--chat-template-file")] = None
-    """A Jinja template in place of the model's; or a file that holds one, or hf.co/OWNER/NAME for a repository's."""
+    """In place of the model's: a Jinja template, a file of one, hf.co/OWNER/NAME for a repository's, or chatml."""
     tool_call_parser: Annotated[str, _one_of(["auto", *FAMILIES], _TOOL_PARSERS)] = "auto"
     """The format of tool calls, by its name in structured-output.md. Default: whichever the chat template writes."""
     reasoning_parser: Annotated[

@@ -14,8 +14,9 @@ from tokenloom.api.openai import BOOKKEEPING
 from tokenloom.api.responses.input_items import input_items, page_of
 from tokenloom.api.responses.output import OutputItems
 from tokenloom.api.responses.reading import TOOLS_ROLE, Toolbox, add_items
-from tokenloom.api.responses.store import ResponseStore, Turn, response_of
+from tokenloom.api.responses.store import Responses, Turn, response_of
 from tokenloom.api.service import Call
+from tokenloom.api.timings import Timings
 from tokenloom.api.tokens import about_model, conversation_tokens
 from tokenloom.api.wire import (
     Endpoint,
@@ -45,7 +46,7 @@ class ResponsesAdapter(ProtocolAdapter):
         if body.take("truncation") not in (None, "disabled"):
             body.drop("truncation")
         self.streams = bool(body.optional("stream", bool))
-        store = call.service.store
+        store = call.store
         self._store = None if body.optional("store", bool) is False else store
         self._owner = call.owner
         previous = body.optional("previous_response_id", str)
@@ -132,6 +133,7 @@ class ResponsesAdapter(ProtocolAdapter):
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": self._output.items,
+            "timings": Timings.of({0: usage}).as_json(),  # here too, so that the stored response is the same
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -149,8 +151,10 @@ class ResponsesAdapter(ProtocolAdapter):
 
     def keep_alive(self) -> Json | None:
         """Codex's idle timer sees only events."""
-        is_running = self._response["status"] == "in_progress"
-        return {"type": "response.in_progress", "response": self._response} if is_running else None
+        return self.empty_chunk(0) if self._response["status"] == "in_progress" else None
+
+    def empty_chunk(self, choice: int) -> Json:
+        return {"type": "response.in_progress", "response": self._response}
 
     def closing(self) -> Iterable[Json]:
         return [{"type": f"response.{self._response['status']}", "response": self._response}]
@@ -173,7 +177,7 @@ class ResponsesAdapter(ProtocolAdapter):
 class _ItemFinder:
     """Finds the items that one request's references name. It reads each stored response once."""
 
-    def __init__(self, store: ResponseStore, owner: str) -> None:
+    def __init__(self, store: Responses, owner: str) -> None:
         self._store = store
         self._owner = owner
         self._items: dict[str, Json] = {}
@@ -201,19 +205,19 @@ async def _input_tokens(call: Call) -> Json:
 
 
 async def _input_items(call: Call) -> Response:
-    stored = call.service.store.get(call.owner, call.http.path_params["id"])
+    stored = call.store.get(call.owner, call.http.path_params["id"])
     page = await call.in_thread(lambda: dump(page_of(input_items(stored), call.http.query_params)))
     return Response(page, media_type="application/json")
 
 
 async def _retrieve(call: Call) -> Response:
-    stored = call.service.store.get(call.owner, call.http.path_params["id"])
+    stored = call.store.get(call.owner, call.http.path_params["id"])
     return Response(stored.response, media_type="application/json")
 
 
 async def _delete(call: Call) -> Json:
     name = call.http.path_params["id"]
-    call.service.store.get(call.owner, name, delete=True)
+    call.store.get(call.owner, name, delete=True)
     return {"id": name, "object": "response", "deleted": True}
 
 
@@ -243,7 +247,10 @@ PROTOCOL = WireProtocol(
     error_chunk=_error_chunk,
     endpoints=(
         Endpoint(
-            paths=("/v1/responses",), summary="OpenAI's Responses", request_schema=_BODY, adapter=ResponsesAdapter
+            paths=("/v1/responses", "/responses"),
+            summary="OpenAI's Responses",
+            request_schema=_BODY,
+            adapter=ResponsesAdapter,
         ),
         Endpoint(
             paths=("/v1/responses/input_tokens",),

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from typing import Protocol
 
 from tokenloom.api.bodies import Json, dump
 from tokenloom.api.errors import HttpError
@@ -53,11 +54,26 @@ def response_of(item: str) -> str:
     return "resp_" + item.partition("_")[2].partition("_")[0]
 
 
+def unknown_response(name: str, param: str | None) -> HttpError:
+    message = f"the response {name[:80]!r} is unknown, has expired, or was not stored"
+    return HttpError(404, message, param, "previous_response_not_found" if param else "not_found")
+
+
+class Responses(Protocol):
+    """What a request needs of a store. Any thread may use it."""
+
+    def new_id(self) -> str: ...
+
+    def put(self, owner: str, response: Json, turn: Turn, num_inputs: int = 0) -> None: ...
+
+    def get(self, owner: str, name: str, param: str | None = None, delete: bool = False) -> Stored:
+        """Raises a 404, about the field `param`, unless this owner has such a response."""
+
+
 class ResponseStore:
     """Any thread may use it. When it is full, the key that holds the most loses its oldest response."""
 
-    def __init__(self, max_bytes: int, max_seconds: float, id_tag: str = "") -> None:
-        self._id_tag = id_tag
+    def __init__(self, max_bytes: int, max_seconds: float) -> None:
         self._max_bytes = max_bytes
         self._max_seconds = max_seconds
         self._entries: dict[str, OrderedDict[str, Stored]] = {}  # for each owner, by id, the oldest first
@@ -65,14 +81,17 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def new_id(self) -> str:
-        return f"resp_{self._id_tag}{secrets.token_hex(16)}"
+        return f"resp_{secrets.token_hex(16)}"
 
     def put(self, owner: str, response: Json, turn: Turn, num_inputs: int = 0) -> None:
-        stored = Stored(dump(response), turn, num_inputs, time.monotonic() + self._max_seconds)
+        self.put_json(owner, response["id"], dump(response), turn, num_inputs)
+
+    def put_json(self, owner: str, name: str, response: bytes, turn: Turn, num_inputs: int) -> None:
+        stored = Stored(response, turn, num_inputs, time.monotonic() + self._max_seconds)
         if len(stored.response) + len(turn.messages) > self._max_bytes:
             return
         with self._lock:
-            self._entries.setdefault(owner, OrderedDict())[response["id"]] = stored
+            self._entries.setdefault(owner, OrderedDict())[name] = stored
             self._bytes[owner] += len(stored.response) + _hold(turn)
             self._prune()
 
@@ -81,8 +100,7 @@ class ResponseStore:
             self._prune()
             stored = self._entries.get(owner, OrderedDict()).get(name)
             if stored is None:
-                message = f"the response {name[:80]!r} is unknown, has expired, or was not stored"
-                raise HttpError(404, message, param, "previous_response_not_found" if param else "not_found")
+                raise unknown_response(name, param)
             if delete:
                 self._remove(owner, name)
             return stored

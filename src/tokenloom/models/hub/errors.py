@@ -5,12 +5,16 @@ from collections.abc import Iterator
 
 from huggingface_hub import errors, list_repo_refs
 
-from tokenloom.errors import SetupError, first_line
+from tokenloom.errors import NotFoundError, SetupError, first_line
 from tokenloom.models.hub.names import HubName
 
 
-class NotOnHubError(SetupError):
+class NotOnHubError(NotFoundError):
     """The hub does not have it, or could not be asked."""
+
+
+class HubUnreachableError(NotOnHubError):
+    """It could not be asked."""
 
 
 @contextlib.contextmanager
@@ -32,10 +36,17 @@ def hub_errors(shown: str, model: HubName) -> Iterator[None]:
             f"{model.repository} has no branch, tag or commit {model.revision}{other_branches(model)}"
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise NotOnHubError(f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set") from None
+        raise HubUnreachableError(
+            f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set"
+        ) from None
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
         cause = first_line(error, 200).rstrip(".") or type(error).__name__
-        raise NotOnHubError(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None
+        is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
+            403,
+            404,
+        )  # by a mirror
+        kind = NotOnHubError if is_refused else HubUnreachableError
+        raise kind(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None
 
 
 def other_branches(model: HubName) -> str:

@@ -21,6 +21,7 @@ from tokenloom.models.file_names import PART, all_parts, choose_gguf, gguf_model
 from tokenloom.models.folder import INDEX, SMALL_FILES, list_tensors, read_folder, weight_names
 from tokenloom.models.hub.errors import NotOnHubError, hub_errors, other_branches
 from tokenloom.models.hub.names import HubName
+from tokenloom.models.hub.progress import DownloadProgress, reporting_bars
 from tokenloom.models.hub.remote_file import RemoteFile
 from tokenloom.models.weight_file import WeightFile
 
@@ -36,7 +37,10 @@ _TIMEOUT_SECONDS = 15
 class HubModel:
     """Its methods return a folder, or the first of a model's GGUF files. `shown` is the name as the user gave it."""
 
-    def __init__(self, shown: str, name: HubName, accepts_mtp: bool = False) -> None:
+    def __init__(
+        self, shown: str, name: HubName, accepts_mtp: bool = False, progress: DownloadProgress | None = None
+    ) -> None:
+        self._progress = progress  # in place of the client's own bars
         self._shown = shown
         self._name = name
         self._accepts_mtp = accepts_mtp
@@ -56,6 +60,19 @@ class HubModel:
         path = self._usable(snapshot, names)
         return path if path and (path.is_file() or _are_in(snapshot, self._small_files(names))) else None
 
+    def check_exists(self) -> None:
+        """Asks the hub about the repository, and downloads nothing."""
+        with hub_errors(self._shown, self._name):
+            self._listing()
+
+    def update(self, check: Check) -> Path:
+        """Gets the newest commit, with the mmproj file of a GGUF model."""
+        with hub_errors(self._shown, self._name):
+            path = self._download(check)
+        if path.is_file():
+            self.projectors(path)
+        return path
+
     def download(self, check: Check) -> Path:
         """Completes what the cache has. If the hub is out of reach, a model that can run without it does."""
         snapshot = self._snapshot()
@@ -64,11 +81,7 @@ class HubModel:
             self._name = replace(self._name, revision=snapshot.name)
         try:
             with hub_errors(self._shown, self._name):
-                # This request fails at once where there is no network. The next would try again for half a minute.
-                info = hub.model_info(self._name.repository, revision=self._name.revision, timeout=_TIMEOUT_SECONDS)
-                entries = hub.list_repo_tree(self._name.repository, recursive=True, revision=info.sha)
-                listing = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
-                return (self._download_gguf if self._is_gguf(listing) else self._download_folder)(listing, check)
+                return self._download(check)
         except SetupError as error:
             if snapshot and usable is None and isinstance(error, NotOnHubError):
                 usable = self._from_earlier_commit(snapshot)
@@ -99,6 +112,16 @@ class HubModel:
                 self._name.repository, revision=self._name.revision, allow_patterns=patterns
             )
         return Path(snapshot, self._name.folder)
+
+    def _listing(self) -> Listing:
+        # This request fails at once where there is no network. The next would try again for half a minute.
+        info = hub.model_info(self._name.repository, revision=self._name.revision, timeout=_TIMEOUT_SECONDS)
+        entries = hub.list_repo_tree(self._name.repository, recursive=True, revision=info.sha)
+        return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+
+    def _download(self, check: Check) -> Path:
+        listing = self._listing()
+        return (self._download_gguf if self._is_gguf(listing) else self._download_folder)(listing, check)
 
     def _snapshot(self) -> Path | None:
         name = self._name
@@ -216,11 +239,15 @@ class HubModel:
                 f"{self._shown} is {size / 1e9:.1f} GB, and {cache} has {free / 1e9:.1f} GB free; HF_HOME moves it"
             )
         is_long = size > 0 and any(file.endswith((".gguf", ".safetensors")) for file in names)
+        title = PART.sub("", names[-1])
+        bars = reporting_bars(title, size, self._progress) if is_long and self._progress else None
         if is_long:
-            log.info("Downloading %s from %s, %.1f GB", PART.sub("", names[-1]), name.repository, size / 1e9)
+            log.info("Downloading %s from %s, %.1f GB", title, name.repository, size / 1e9)
         patterns = [glob.escape(file) for file in names]
         with nullcontext() if is_long else disable_progress_bars():
-            return Path(hub.snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns))
+            return Path(
+                hub.snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns, tqdm_class=bars)
+            )
 
 
 def _files_in(snapshot: Path) -> list[str]:

@@ -1,57 +1,40 @@
 """Tokenloom inside a Python program."""
 
+import numbers
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from tokenloom.engine.stream import EventStream
 from tokenloom.errors import RequestError, SetupError
-from tokenloom.events import CallPiece, Event, Finish, Prompt, Reasoning, Token, Usage
-from tokenloom.options import Body, read_options
+from tokenloom.events import Text, Token
+from tokenloom.llm.answer import Answer, Schema
+from tokenloom.llm.run import Input, Run, submit
+from tokenloom.options import Body, Options, read_options
 from tokenloom.options.body import expect
 from tokenloom.progress import progress_bar
-from tokenloom.serving.inputs import Conversation, RawPrompt
+from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.loading import open_loader
 from tokenloom.serving.model import Model
 from tokenloom.serving.program_input import Messages, Pictures, read_conversation
 from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
 
-Schema = type[BaseModel] | Mapping[str, Any]
-
-
-class ToolCall(NamedTuple):
-    """A call of a tool. `arguments` is JSON text."""
-
-    name: str
-    arguments: str
-
-
-@dataclass
-class Answer:
-    """All that the model gave for one prompt."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)  # if logprobs were asked for
-    prompt_tokens: list[Token] = field(default_factory=list)  # if prompt_logprobs were
-    finish_reason: str = ""
-    usage: Usage | None = None
-    parsed: Any = None  # an instance of the pydantic class, if the answer is a whole one
+__all__ = ["LLM", "Answer"]
 
 
 class LLM:
     """A loaded model. `settings` are the flags of `tokenloom serve`; a method's `options` are a request's fields.
 
-    A list of prompts runs as one batch and gives a list of answers. Any thread may call it.
+    A list of prompts runs as one batch and gives a list of answers. If one prompt fails, the call raises an error that
+    names it. With `return_errors=True` that prompt's answer has the `error` instead, and the others go on.
+    Any thread may call it.
     """
 
     def __init__(self, model: str, **settings: Any) -> None:
@@ -90,8 +73,8 @@ class LLM:
         """
         is_one = isinstance(messages, str) or (bool(messages) and isinstance(messages[0], Mapping))
         detail = options.pop("detail", None)
-        conversations = [read_conversation(item, images, detail) for item in ([messages] if is_one else messages)]
-        answers = self._run(conversations, schema, options)
+        read = partial(read_conversation, images=images, detail=detail)
+        answers = self._run([messages] if is_one else messages, read, schema, options)
         return answers[0] if is_one else answers
 
     @overload
@@ -99,9 +82,7 @@ class LLM:
     @overload
     def complete(self, prompt: list[str], schema: Schema | None = None, **options: Any) -> list[Answer]: ...
     def complete(self, prompt: str | list[str], schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
-        answers = self._run(
-            [RawPrompt(item) for item in ([prompt] if isinstance(prompt, str) else prompt)], schema, options
-        )
+        answers = self._run([prompt] if isinstance(prompt, str) else prompt, _raw_prompt, schema, options)
         return answers[0] if isinstance(prompt, str) else answers
 
     @overload
@@ -118,9 +99,9 @@ class LLM:
     ) -> Iterator[str]:
         """The text of a chat answer, as it comes. Leaving the loop cancels the rest."""
         conversation = read_conversation(messages, images, options.pop("detail", None))
-        with closing(self._submit([conversation], schema, options)) as stream:
+        with closing(submit(*self._read_options(schema, options), [conversation])) as stream:
             for batch in stream:
-                yield from (e.text for e in batch if not isinstance(e, Reasoning | CallPiece | Finish | Prompt))
+                yield from (e.text for e in batch if isinstance(e, Text))
 
     def embed(self, text: str | Sequence[str], **options: Any) -> NDArray[np.float32]:
         """An embedding model's vector for a text, or a row for each of several."""
@@ -171,9 +152,7 @@ class LLM:
         finally:
             result.cancel()  # after Ctrl-C
 
-    def _submit(
-        self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
-    ) -> EventStream:
+    def _read_options(self, schema: Schema | None, fields: Mapping[str, Any]) -> tuple[Model, Options]:
         shape = (
             {}
             if schema is None
@@ -189,41 +168,25 @@ class LLM:
             raise RequestError(f"{unknown[0]} is not an option", unknown[0])
         if options.n != 1:
             raise RequestError("for several answers, pass the prompt several times", "n")
-        prepared = model.prepare(inputs, options)
-        if prepared.ignored:
-            warnings.warn(f"these have no effect here: {', '.join(prepared.ignored)}", stacklevel=4)
-        return model.engine.submit(prepared.request)
+        return model, options
 
     def _run(
-        self, inputs: Sequence[Conversation | RawPrompt], schema: Schema | None, fields: Mapping[str, Any]
+        self, items: Sequence[Any], read: Callable[[Any], Input], schema: Schema | None, fields: dict[str, Any]
     ) -> list[Answer]:
-        answers = [Answer() for _ in inputs]
-        done = 0
-        at_once = min(self._model.settings.max_choices, self._model.engine.max_choices)
+        returns_errors = bool(fields.pop("return_errors", False))
+        model, options = self._read_options(schema, fields)
+        at_once = min(model.settings.max_choices, model.engine.max_choices)
         with progress_bar("Generating") as progress:
-            for first in range(0, len(inputs), at_once):
-                with closing(self._submit(inputs[first : first + at_once], schema, fields)) as stream:
-                    for event in (event for batch in stream for event in batch):
-                        _fold(answers[first + event.choice], event, schema)
-                        if isinstance(event, Finish):
-                            done += 1
-                        if len(inputs) > 1:
-                            progress(done / len(inputs))
-        return answers
+            run = Run(model, options, schema, len(items), returns_errors, progress)
+            inputs = {index: found for index, item in enumerate(items) if (found := run.read(index, item, read))}
+            indices = list(inputs)
+            for first in range(0, len(indices), at_once):
+                run.answer({index: inputs[index] for index in indices[first : first + at_once]})
+        return run.answers
 
 
-def _fold(answer: Answer, event: Event, schema: Schema | None) -> None:
-    (answer.prompt_tokens if isinstance(event, Prompt) else answer.tokens).extend(event.tokens)
-    if isinstance(event, Reasoning):
-        answer.reasoning += event.text
-    elif isinstance(event, CallPiece):
-        name, arguments = ToolCall(event.name, "") if event.name else answer.tool_calls.pop()
-        answer.tool_calls.append(ToolCall(name, arguments + event.arguments))
-    elif not isinstance(event, Finish):
-        answer.text += event.text
-    else:
-        answer.finish_reason = event.reason
-        answer.usage = event.usage
-        if isinstance(schema, type) and not answer.tool_calls:
-            with suppress(ValidationError):  # cut short, or refused by a validator that no schema can express
-                answer.parsed = schema.model_validate_json(answer.text)
+def _raw_prompt(prompt: Any) -> RawPrompt:
+    is_tokens = isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt)
+    if not (isinstance(prompt, str) or is_tokens):
+        raise RequestError("a prompt is a text, or a list of token ids inside the list of prompts", "prompt")
+    return RawPrompt(prompt)

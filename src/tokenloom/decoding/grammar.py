@@ -9,6 +9,8 @@ from llguidance import LLMatcher
 from tokenloom.decoding.logits import Mask
 from tokenloom.errors import RequestError
 
+_REGEX_FAULT = re.compile(r"regex parse error:\n {4}(.*)\n {4}( *\^.*)\nerror: (.*)")
+
 
 class Grammar:
     """An answer has to follow one of several alternatives, such as a schema and a tool call, each with a matcher.
@@ -76,4 +78,7 @@ class Grammar:
 
 def _cause(error: str) -> str:
     """The gist of one of llguidance's messages."""
+    if found := _REGEX_FAULT.search(error):  # it points at the place in lines of their own, and then again in Lark
+        pattern, pointer, fault = found.groups()
+        return f"{fault}, at character {pointer.index('^') + 1} of {pattern[:200]}"
     return re.sub(r"\s+", " ", error.partition("while processing")[0]).strip()[:400]

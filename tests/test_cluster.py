@@ -1,7 +1,13 @@
 """Replicas on a local Ray cluster, and the routing between them."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import psutil
@@ -11,6 +17,7 @@ from support import models, protocols
 from support.client import CAT, CHAT, TEXT, force, together, user
 from support.protocols import RESPONSES
 from support.server import serving
+from support.two_machines import can_be_made, two_machines
 from tokenloom.cluster.routing import ReplicaRouter, prefix_hashes
 
 
@@ -96,8 +103,91 @@ def test_two_replicas():
             lambda n=n: client.chunks(TEXT, prompt=f"{n}", max_tokens=150, ignore_eos=True, temperature=2, stream=True)
             for n in range(4)
         ]
+        stored = [protocols.post(client, RESPONSES, input=word, max_tokens=1).json() for word in "abcd"]
         *streams, _ = together(*load, kill_one)
+        assert {each["id"][:8] for each in stored} == {"resp_r0x", "resp_r1x"}
+        for each in stored:
+            assert client.http.get(f"{RESPONSES}/{each['id']}").json() == each
+            assert client.http.delete(f"{RESPONSES}/{each['id']}").status_code == 200
+            assert client.http.get(f"{RESPONSES}/{each['id']}").status_code == 404
         assert sorted("error" in chunks[-1] for chunks in streams) == [False, False, True, True]
         for number in range(4):
             assert client.one(TEXT, prompt=f"after {number}", logit_bias=force(CAT), max_tokens=1).text == " cat"
         wait_for(lambda: running(client).keys() == {0, 1})
+
+
+# Ray gives a machine up after half a minute of silence with these, and after a minute without.
+RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_health_check_timeout_ms": "1000", "RAY_health_check_period_ms": "1000"}
+RAY |= {"RAY_health_check_failure_threshold": "18", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HF_HUB_OFFLINE": "1"}
+
+
+def start_ray(machine, *flags):
+    ray = [Path(sys.executable).with_name("ray"), "start", "--num-cpus", "1", "--node-ip-address", machine.address]
+    flags = ["--object-store-memory", str(1 << 28), "--disable-usage-stats", *flags]
+    subprocess.run([*machine.prefix, *ray, *flags], env=os.environ | RAY, check=True, capture_output=True, timeout=120)
+
+
+def count_machines(address):
+    """Those that Ray takes to be alive."""
+    code = f"import ray; ray.init({address!r}); print(sum(node['Alive'] for node in ray.nodes()))"
+    return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | RAY, timeout=60).split()[-1])
+
+
+@pytest.mark.extras
+def test_a_machine_that_is_cut_off_costs_only_its_open_requests_and_rejoins(instant, tmp_path):
+    if not can_be_made():
+        pytest.skip("making network namespaces takes root and iproute2")
+    (keys := tmp_path / "keys").write_text("old")
+    with two_machines() as (head, other), tempfile.TemporaryDirectory() as folder:  # Ray needs a short path
+        address = f"{head.address}:6379"
+        start_ray(head, "--head", "--include-dashboard", "false", "--temp-dir", folder)
+        start_ray(other, "--address", address)
+        flags = ["--replicas", 2, "--ray-address", address, "--threads", 1, "--api-key-file", keys]
+
+        def serve():
+            env = RAY | {"RAY_TMPDIR": folder}
+            with serving(instant, *flags, "--max-model-len", 32768, "--drain-seconds", 1, env=env) as client:
+                cut_off_twice(client, other, address)
+                keys.write_text("new")
+                client.process.send_signal(signal.SIGHUP)
+                wait_for(lambda: client.http.get("/models", headers={"authorization": "Bearer old"}).status_code == 401)
+                assert client.http.get("/models", headers={"authorization": "Bearer new"}).status_code == 200
+
+        head.run(serve)
+
+
+def cut_off_twice(client, other, address):
+    def respond(word, **fields):
+        response = protocols.post(client, RESPONSES, input=word, max_tokens=2, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(number):
+        with client.http.stream("POST", TEXT, json=client.body(TEXT, prompt=f"{number}", **endless)) as response:
+            last = next((line for line in response.iter_lines() if '"error"' in line or failed), "")
+        failed.extend([last] if '"error"' in last else [])
+
+    def cut():
+        wait_for(lambda: running(client) == {0: 1, 1: 1})
+        other.plug(False)
+
+    endless = {"max_tokens": 32000, "ignore_eos": True, "stream": True, "temperature": 2}
+    failed = []
+    stored = [respond(word) for word in "abcd"]
+    assert {each["id"][:8] for each in stored} == {"resp_r0x", "resp_r1x"}
+    expected = [respond("e", previous_response_id=each["id"])["usage"]["input_tokens"] for each in stored]
+    jobs = [lambda number=number: stream(number) for number in range(2)]
+    together(*jobs, cut)
+    assert ["has failed" in line for line in failed] == [True]
+    assert [respond("e", previous_response_id=each["id"])["usage"]["input_tokens"] for each in stored] == expected
+    other.plug(True)  # before Ray has given it up
+    wait_for(lambda: running(client).keys() == {0, 1})
+
+    other.plug(False)
+    wait_for(lambda: respond("f") and count_machines(address) == 1)
+    other.switch_off()  # as its raylet does by itself, once it hears that
+    other.plug(True)
+    start_ray(other, "--address", address)
+    wait_for(lambda: running(client).keys() == {0, 1})
+    assert {respond(word)["id"][:8] for word in "ghij"} == {"resp_r0x", "resp_r1x"}
+    assert [client.http.get(f"{RESPONSES}/{each['id']}").json() for each in stored] == stored

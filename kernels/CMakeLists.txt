@@ -52,6 +52,9 @@ endfunction()
 
 if(TOKENLOOM_X86)
   target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_X86)
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # it spills wide vectors to a stack that it has not aligned
+    target_compile_options(tokenloom_kernels PRIVATE -Wa,-muse-unaligned-vector-move)
+  endif()
   if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     add_instruction_set(avx2 "/arch:AVX2")
     add_newer_instruction_set(avx_vnni "/arch:AVX2" TOKENLOOM_AVX_VNNI)

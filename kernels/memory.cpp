@@ -4,7 +4,9 @@
 #include <utility>
 
 #ifdef _WIN32
+#ifndef NOMINMAX  // MinGW's C++ library has defined it already
 #define NOMINMAX
+#endif
 #include <windows.h>
 #else
 #include <sys/mman.h>

@@ -257,7 +257,8 @@ void add_values(const Segment& segment, const WeighedQuery* queries, int begin, 
   const KVPart& part = segment.layout->values;
   const size_t stride = 2 * part.stride;
   WordTile<Rows, Vecs> tile;
-  for (size_t position = begin; position < size_t(end);) {
+  size_t position = begin;
+  while (position < size_t(end)) {
     ahead.advance();
     const int page = static_cast<int>(position / kPageTokens);
     const size_t offset = position % kPageTokens / 2 * stride + 2 * first;

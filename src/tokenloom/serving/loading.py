@@ -214,7 +214,7 @@ class ModelLoader:
         fingerprint = system_fingerprint(
             checkpoint, digests, self._loras, self._chat_format, self._processors, settings, traits
         )
-        log.info("Loaded %s: %s (%s)", checkpoint.name, traits.description, self._backend_plan.reason)
+        log.info("Loaded %s: %s (%s)", settings.name_and_source, traits.description, self._backend_plan.reason)
         if chat is not None:
             described = chat.format.describe()
             log.info(

@@ -79,7 +79,7 @@ class RetrievalLoader:
             engine = RetrievalEngine(backend, account, settings.max_queue, settings.watchdog_seconds)
             unless_loaded.pop_all()  # the engine closes it now
         return_freed_memory()
-        log.info("Loaded %s: %s (%s)", settings.model, traits.description, self._reason)
+        log.info("Loaded %s: %s (%s)", settings.name_and_source, traits.description, self._reason)
         if context < (settings.max_model_len or 0):
             log.warning(
                 "The context is lowered from %d to %d tokens, which the model allows", settings.max_model_len, context

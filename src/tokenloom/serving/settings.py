@@ -236,6 +236,10 @@ class EngineSettings(Settings):
     def name(self) -> str:
         return self.served_model_name or self.model
 
+    @property
+    def name_and_source(self) -> str:
+        return self.model if self.name == self.model else f"{self.name} from {self.model}"
+
     def native_quantization(self, is_gguf: bool) -> str:
         return self.quantization or ("none" if is_gguf else "q8_0")
 

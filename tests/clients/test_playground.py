@@ -11,7 +11,7 @@ import pytest
 from support import models
 from support.client import LAMP
 from support.pictures import disc, saved
-from support.playground import PHONE, opened
+from support.playground import PHONE, Playground, opened
 from support.proxy import running_proxy
 from support.server import serving
 
@@ -85,12 +85,83 @@ def test_an_answer_that_a_reload_cuts_is_kept_and_a_deleted_chat_can_be_had_back
     page.reopen()
     server.wait_running(0)
     said = page.said()
-    assert len(said[1]) > 20 and page.inner_text(".assistant .note") in ("Stopped.", "Interrupted.")
+    assert len(said[1]) > 20 and page.inner_text(".assistant .note").startswith(("Stopped", "Interrupted"))
     page.click("#chat-list .icon")
-    page.click("#toast button")
+    page.click(".toast button")
     page.wait_for_selector(".bubble")
     page.reopen()
     assert page.said() == said
+
+
+def test_two_tabs_keep_up_with_each_other_and_keep_their_own_drafts(page, server):
+    page.ask(FRANCE)
+    other = Playground(page.context.new_page())
+    other.goto(page.url)
+    other.log_in(server.key)
+    page.ask("And of Spain?")
+    other.wait_for_selector(".assistant >> nth=1 >> .stats:has-text('tokens/s')")
+    other.press_on(3, "Tokens")
+    page.press_on(0, "Delete")
+    other.wait_for_selector(f".bubble:text-is('{FRANCE}')", state="detached")
+    other.ask("And of Italy?")
+    said = other.said()
+    page.reopen()
+    assert page.said() == said and said[::2] == ["And of Spain?", "And of Italy?"]
+    for tab, text in ((page, "Mine"), (other, "Theirs")):
+        tab.click("#new-chat")
+        tab.wait_for_selector("#welcome")
+        tab.fill("#message", text)
+    other.close()
+    page.reopen()
+    assert page.input_value("#message") == "Mine"
+    assert page.locator("#chat-list .quiet").all_inner_texts() == ["Theirs", "Mine", "And of Spain?"]
+
+
+def test_deleting_never_joins_a_reply_to_an_answer_that_it_did_not_follow(page):
+    page.ask(FRANCE)
+    with page.answering():
+        page.press_on(1, "Retry")
+    page.ask("And of Spain?")
+    said = page.said()
+    page.press_on(1, "Delete")
+    assert len(page.said()) == 2
+    page.press_on(1, "Copy")
+    page.press_on(1, "Delete")
+    assert page.said() == [FRANCE]
+    for _ in range(2):
+        page.locator(".toast button").last.click()
+    page.reopen()
+    assert page.said() == said
+
+
+def test_the_view_follows_an_answer_until_the_user_scrolls_up(page):
+    def distance():
+        return page.evaluate("scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight")
+
+    page.set(**ENDLESS | {"guided_regex": "([a-z]{1,5}\\n){900}"})
+    page.begin("Go on.")
+    page.wait_for_function("() => scroller.scrollTop > 100")
+    page.mouse.move(650, 300)
+    page.mouse.wheel(0, -10)
+    page.click("#to-end")  # it appears only once the answer has left the view far behind
+    page.click("#send:text-is('Stop')")
+    page.wait_for_selector(".note:text-is('Stopped.')")
+    page.wait_for_selector("#to-end", state="hidden")
+    assert distance() < 60
+
+
+def test_it_works_where_the_browser_stores_nothing(browser, server):
+    with opened(browser, server.url, None) as page:
+        page.add_init_script(
+            """for (const name of ["localStorage", "sessionStorage", "indexedDB"])
+                Object.defineProperty(window, name, { get() { throw new Error("blocked"); } });"""
+        )
+        page.reload()
+        page.log_in(server.key)
+        page.set(max_tokens=3)
+        page.ask(FRANCE)
+        page.press_on(0, "Edit")
+        assert page.input_value(".editor textarea") == FRANCE and "storage" in page.inner_text(".toast")
 
 
 def test_what_the_first_version_has_stored_opens(page):
@@ -128,9 +199,9 @@ def test_a_message_that_fails_is_left_out_and_can_be_edited_retried_or_deleted(p
     with page.answering():
         page.press_on(0, "Send")
     assert page.last_messages() == ["Say hello."] and len(page.said()) == 2
-    page.press_on(0, "Previous branch")
     page.press_on(0, "Delete")
-    assert page.said()[0] == FRANCE
+    page.press_on(0, "Delete")
+    assert page.said()[0] == FRANCE and not page.locator(".branches").count()
     with page.answering():
         page.press_on(1, "Retry")
     assert page.last_messages() == [FRANCE] and page.locator(".assistant .branches").inner_text() == "2/2"
@@ -204,14 +275,17 @@ def test_dragging_across_two_lines_selects_that_text(page, view):
 
 
 def test_markdown_is_rendered_and_markup_stays_text(page):
-    text = "# Title\n1. **bold** and `a*b*c`\n   - inner snake_case_name 2 * 3 * 4\n\n| a | b |\n|--|--|\n| 1 | 2 |\n\n"
+    text = "# Title\n1. **bold** and `a*b*c`\n   - inner snake_case_name 2 * 3 * 4\n\n| a | b |\n|--|--|\n| 1 | `2|3` |\n\n"
+    formulas = ["$$\na\n- b*c*d\n$$", "\\(x_1 * y_1\\)"]
+    text += f"{formulas[0]}\nIt costs $5, or $6 if {formulas[1]}.\n"
     text += "```python\nif x:\n    y = '<b>'\n```\n<img src=x onerror=alert(1)> ![i](/x.png) [go](javascript:x)"
     page.force(text)
     answer = page.ask("<b>Hi</b>")
     found = {
         name: answer.locator(name).all_text_contents() for name in ("h3", "ol strong", "ol code", "ol ul li", "td")
     }
-    assert list(found.values()) == [["Title"], ["bold"], ["a*b*c"], ["inner snake_case_name 2 * 3 * 4"], ["1", "2"]]
+    assert list(found.values()) == [["Title"], ["bold"], ["a*b*c"], ["inner snake_case_name 2 * 3 * 4"], ["1", "2|3"]]
+    assert answer.locator(".formula").all_text_contents() == formulas
     code = answer.locator("pre code")
     assert code.inner_text() == "if x:\n    y = '<b>'" and "monospace" in code.evaluate(
         "e => getComputedStyle(e).fontFamily"
@@ -228,7 +302,7 @@ def test_the_curl_command_gives_the_same_answer_with_or_without_the_clipboard(pa
     page.ask("Who's   there?")
     page.press_on(1, "Tokens")
     page.click("#curl")
-    page.wait_for_selector("#toast:has-text('$TOKENLOOM_API_KEY')")
+    page.wait_for_selector(".toast:has-text('$TOKENLOOM_API_KEY')")
     command = page.evaluate("navigator.clipboard.readText()")
     page.evaluate("() => { navigator.clipboard.writeText = () => Promise.reject(new Error()); }")
     page.click("#curl")
@@ -278,8 +352,13 @@ def test_on_a_phone(browser, server):
         assert token["y"] + token["height"] <= card["y"] and page.evaluate("document.body.scrollWidth") <= 360
         sizes = [each.bounding_box() for each in page.locator("button:visible").all()]
         assert len(sizes) > 20 and min(min(size["width"], size["height"]) for size in sizes) >= 44
-        page.tap("#show-settings")
-        assert not page.locator(".card").count()
+        page.tap("#show-chats")
+        assert not page.locator(".card").count() and page.evaluate("scroller.scrollWidth") <= 360
+        page.tap("#chat-list .icon")
+        page.wait_for_selector("#welcome")
+        page.tap("#show-chats")
+        page.tap(".toast button")
+        page.wait_for_selector(".chip")
 
 
 def test_by_keyboard(page):
@@ -350,7 +429,7 @@ def test_a_restart_with_another_model_and_a_pasted_image(page, proxy):
             const clipboardData = new DataTransfer();
             const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
             clipboardData.items.add(new File([bytes], "a.png", { type: "image/png" }));
-            message.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+            document.body.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
         }""",
         base64.b64encode(saved(disc("red"))).decode(),
     )

@@ -51,7 +51,8 @@ function take(answer, chunk) {
     answer.calls[index].text += piece.arguments;
   }
   for (const { id, token, bytes, logprob, forced, top_logprobs: top } of choice.logprobs?.content ?? []) {
-    answer.tokens.push({ id, token, bytes, logprob, forced, top: top.map(({ id, token, logprob }) => ({ id, token, logprob })) });
+    const others = top.map(({ id, token, logprob }) => ({ id, token, logprob }));
+    answer.tokens.push({ id, token, bytes, logprob, forced, isThought: "reasoning_content" in choice.delta, top: others });
   }
   answer.ending = choice.finish_reason ?? answer.ending;
 }
@@ -65,6 +66,7 @@ export async function stream(history, answer, settings, signal, onChange) {
       take(answer, chunk);
       onChange();
     }
+    if (answer.ending === "length" && answer.timings.predicted_n !== settings.options.max_tokens) answer.ending = "no room";
   } catch (error) {
     if (signal.aborted) answer.ending = "stopped";
     else answer.error = { message: inOurWords(error.message), isUnreachable: error instanceof Unreachable };

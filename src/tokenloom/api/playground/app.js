@@ -1,91 +1,119 @@
 // The chats, and what each action does to the one that is open.
 import { blankAnswer, curlCommand, isLeftOut, requestBody, stream } from "./answering.js";
-import { Chat } from "./chat.js";
-import { clearDraft, draft, focusComposer, isEmpty, openDraft, setUpComposer, showBusy } from "./composer.js";
+import { Chat, onChangeElsewhere } from "./chat.js";
+import { clearDraft, discardDraft, draft, draftText, focusComposer, isEmpty, openDraft, setUpComposer, showBusy } from "./composer.js";
 import { $, button, copy, element, iconButton, setChildren, toast } from "./dom.js";
 import { viewOf } from "./messages.js";
 import { listModelsSoon, server, watch } from "./monitor.js";
 import { closeDrawer, showPanel } from "./panels.js";
+import { scrollToEnd } from "./scrolling.js";
 import { hasKey } from "./server.js";
 import { readSettings, wrongField } from "./settings.js";
 import { readChats, recall, remember } from "./storage.js";
 import { closeCard } from "./tokens.js";
 
 const SAVE_MILLISECONDS = 500; // while an answer grows
-const NEAR_THE_END = 40; // pixels
 const chats = new Map();
 const views = new WeakMap();
 let chat = new Chat();
 let frame = 0;
+let listState = "";
 
 const randomSeed = () => String(Math.floor(Math.random() * 1e9));
-const draftIdOf = (each) => (chats.has(each.id) ? each.id : "new");
+const titleOf = (each) => each.record.title || draftText(each.id).trim().slice(0, 80) || "New chat";
+
+function placeOf(message, next) {
+  const isRunning = chat.running?.answer === message;
+  return { siblings: chat.childrenOf(message.parent), next, isRunning, isLeftOut: isLeftOut(message, next) };
+}
 
 function render() {
-  const scroller = $("scroller");
-  const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
-  const focused = $("log").contains(document.activeElement) ? [...$("log").children].findIndex((each) => each.contains(document.activeElement)) : -1;
+  const focused = [...$("log").children].findIndex((each) => each.contains(document.activeElement));
   const path = chat.path();
   const nodes = path.map((message, index) => {
     if (!views.has(message)) views.set(message, viewOf(message, actions));
-    const next = path[index + 1];
-    const isRunning = chat.running?.answer === message;
-    views.get(message).update({ siblings: chat.childrenOf(message.parent), next, isRunning, isLeftOut: isLeftOut(message, next) });
+    views.get(message).update(placeOf(message, path[index + 1]));
     return views.get(message).node;
   });
   setChildren($("log"), nodes);
-  // If what had the focus is gone, the message that has taken its place gets it.
-  if (focused >= 0 && document.activeElement === document.body) (nodes[focused] ?? nodes.at(-1) ?? $("message")).focus({ preventScroll: true });
+  const hasLostFocus = focused >= 0 && document.activeElement === document.body;
+  if (hasLostFocus) (nodes[focused] ?? nodes.at(-1) ?? $("message")).focus({ preventScroll: true });
   $("welcome").hidden = path.length > 0;
   $("log").ariaBusy = String(Boolean(chat.running));
   showBusy(Boolean(chat.running));
-  if (follows) scrollToEnd();
 }
 
-function renderSoon() {
+// Once a frame at most, and only the answer that grows.
+function renderAnswer() {
   cancelAnimationFrame(frame);
-  frame = requestAnimationFrame(render);
-}
-
-function scrollToEnd() {
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+  frame = requestAnimationFrame(() => chat.running && views.get(chat.running.answer)?.update(placeOf(chat.running.answer)));
 }
 
 function renderList() {
   const item = (each) => {
-    const opener = button("quiet", each.record.title, () => openChat(each), { ariaCurrent: each === chat ? "page" : null });
-    return element("li", {}, opener, iconButton("trash", `Delete the chat ${each.record.title}`, () => deleteChat(each)));
+    const opener = button("quiet", titleOf(each), () => openChat(each), { ariaCurrent: each === chat ? "page" : null });
+    const bin = iconButton("trash", `Delete the chat ${titleOf(each)}`, () => deleteChat(each));
+    return element("li", {}, each.running && element("span.pulse", { title: "Answering" }), opener, bin);
   };
-  $("chat-list").replaceChildren(...[...chats.values()].sort((a, b) => b.record.updated - a.record.updated).map(item));
-  // A tab goes back to its own chat, and a new tab to the one that was open last.
-  for (const area of ["sessionStorage", "localStorage"]) remember("open", draftIdOf(chat), area);
+  const listed = [...chats.values()].sort((a, b) => b.record.updated - a.record.updated);
+  const state = JSON.stringify([chat.id, listed.map((each) => [each.id, titleOf(each), Boolean(each.running)])]);
+  if (state !== listState) $("chat-list").replaceChildren(...listed.map(item));
+  listState = state;
+  document.title = chat.record.title ? `${chat.record.title} · Tokenloom` : "Tokenloom";
 }
 
 async function openChat(chosen) {
   await chosen.load();
   chat = chosen;
+  // A tab goes back to its own chat, and a new tab to the one that was opened last.
+  for (const area of ["sessionStorage", "localStorage"]) remember("open", chat.id, area);
   closeCard();
   closeDrawer();
-  openDraft(draftIdOf(chat));
+  openDraft(chat.id);
   renderList();
   render();
   scrollToEnd();
   focusComposer();
 }
 
+// A new chat is listed from its first key on, so that its draft can be found again, and for no longer than it has one.
+function onDraftChange() {
+  if (chat.messages.size) return;
+  if (isEmpty() && chats.delete(chat.id)) chat.erase();
+  if (!isEmpty() && !chats.has(chat.id)) (chats.set(chat.id, chat), chat.save());
+  renderList();
+}
+
 async function deleteChat(doomed) {
   doomed.running?.controller.abort();
   await doomed.load();
   chats.delete(doomed.id);
-  await doomed.erase();
+  const [restoreDraft] = await Promise.all([discardDraft(doomed.id), doomed.erase()]);
   if (doomed === chat) await openChat(new Chat());
   renderList();
   $("new-chat").focus();
-  toast("The chat is deleted.", () => {
+  toast("The chat is deleted.", async () => {
     chats.set(doomed.id, doomed);
-    doomed.save(...doomed.messages.values());
+    await Promise.all([restoreDraft(), doomed.save(...doomed.messages.values())]);
     openChat(doomed);
   });
+}
+
+async function takeChange(change) {
+  const { id } = change.record;
+  const changed = id === chat.id ? chat : (chats.get(id) ?? new Chat(change.record));
+  if (change.isErased) {
+    changed.running?.controller.abort();
+    changed.messages.clear();
+    chats.delete(id);
+  } else {
+    chats.set(id, changed);
+    await changed.load();
+    changed.take(change);
+  }
+  changed.record = change.isErased ? { ...change.record, title: "" } : change.record;
+  renderList();
+  if (changed === chat) render();
 }
 
 // The settings, or null after showing what is wrong with them.
@@ -111,22 +139,25 @@ function answer(question, settings, like) {
   owner.running?.controller.abort();
   const history = owner.upTo(question.id);
   const running = { answer: owner.add(question.id, answerAfter(history, settings, like)), controller: new AbortController() };
-  const save = () => chats.has(owner.id) && owner.save(running.answer);
+  const save = () => chats.has(owner.id) && owner.messages.get(running.answer.id) === running.answer && owner.save(running.answer);
   const saver = setInterval(save, SAVE_MILLISECONDS);
   owner.running = running;
   chats.set(owner.id, owner);
-  stream(history, running.answer, settings, running.controller.signal, renderSoon).then(() => {
+  stream(history, running.answer, settings, running.controller.signal, renderAnswer).then(() => {
     clearInterval(saver);
     if (owner.running === running) owner.running = null;
     if (running.answer.error?.isUnreachable) server.isReachable = false;
     save();
     listModelsSoon();
+    renderList();
     render();
   });
+  const saving = owner.save(question, running.answer);
   renderList();
   render();
   closeCard();
-  return owner.save(question, running.answer);
+  scrollToEnd();
+  return saving;
 }
 
 // Resolves to whether the message was taken. With no storage it is still on the page.
@@ -140,8 +171,7 @@ function send() {
   const settings = !isEmpty() && checkedSettings();
   if (!settings) return;
   const question = chat.add(chat.path().at(-1)?.id ?? null, { role: "user", ...draft() });
-  clearDraft(answer(question, settings), chat.id);
-  scrollToEnd();
+  clearDraft(answer(question, settings));
 }
 
 function answerAgain(earlier, like) {
@@ -149,9 +179,9 @@ function answerAgain(earlier, like) {
   if (!settings) return;
   const question = chat.messages.get(earlier.parent);
   // An attempt that got nothing is no branch worth keeping, unless the chat went on from it.
-  const isWorthless = earlier.error && !earlier.tokens.length && !chat.childrenOf(earlier.id).length;
-  if (isWorthless) chat.remove(earlier);
+  const isWorthless = (earlier.error || earlier.ending === "deleted") && !earlier.tokens.length && !chat.childrenOf(earlier.id).length;
   answer(question, settings, { showsTokens: earlier.showsTokens, ...like });
+  if (isWorthless) (chat.remove(earlier), render());
 }
 
 const actions = {
@@ -162,8 +192,7 @@ const actions = {
     views.get(message).node.querySelector(`[name=${side}]:enabled`)?.focus();
   },
   showTokens(message, shows) {
-    message.showsTokens = shows;
-    chat.save(message);
+    chat.amend(message, { showsTokens: shows });
     render();
   },
   retry(message) {
@@ -186,10 +215,12 @@ const actions = {
   },
   sendResults: (message, results) => ask(message.id, { role: "tool", text: "", results }),
   remove(message) {
-    if ([chat.running?.answer.id, chat.running?.answer.parent].includes(message.id)) chat.running.controller.abort();
-    const undo = chat.remove(message);
+    const { count, undo } = chat.remove(message);
+    const { answer, controller } = chat.running ?? {};
+    if (answer && chat.messages.get(answer.id) !== answer) controller.abort();
+    renderList();
     render();
-    toast(message.role === "assistant" ? "The answer is deleted." : "The message and its answer are deleted.", () => (undo(), render()));
+    toast(count > 1 ? `${count} messages are deleted.` : "The message is deleted.", () => (undo(), renderList(), render()));
   },
 };
 
@@ -204,17 +235,13 @@ function copyAsCurl() {
   copy(command, hasKey() ? "It takes your key from $TOKENLOOM_API_KEY, so export that first." : "");
 }
 
-// Another tab may have added chats.
-async function readList() {
-  for (const record of await readChats()) if (!chats.has(record.id)) chats.set(record.id, new Chat(record));
-}
-
-setUpComposer(send, () => chat.running?.controller.abort());
+setUpComposer(send, () => chat.running?.controller.abort(), onDraftChange);
 $("new-chat").onclick = () => openChat(new Chat());
 $("curl").onclick = copyAsCurl;
-document.addEventListener("visibilitychange", () => document.hidden || readList().then(renderList));
+onChangeElsewhere(takeChange);
 // Leaving cuts the stream, which is no fault of the server's.
 addEventListener("beforeunload", () => chats.forEach((each) => each.running?.controller.abort()));
 watch(render);
-await readList();
-await openChat(chats.get(recall("open", null, "sessionStorage") ?? recall("open")) ?? chat);
+for (const record of await readChats()) if (!chats.has(record.id)) chats.set(record.id, new Chat(record));
+const id = recall("open", null, "sessionStorage") ?? recall("open", chat.id);
+await openChat(chats.get(id) ?? new Chat({ id }));

@@ -10,12 +10,12 @@ const ICONS = {
   edit: "M4 20l1-4L16 5l3 3L8 19zM14 7l3 3",
   retry: "M19 12a7 7 0 1 1-2.1-5M18 3v4.5h-4.5",
   trash: "M5 7h14M10 7V4h4v3M7 7l1 13h8l1-13",
+  down: "M12 5v14M6 13l6 6 6-6",
   left: "M14 6l-6 6 6 6",
   right: "M10 6l6 6-6 6",
 };
 const TOAST_MILLISECONDS = 4000;
 const UNDO_MILLISECONDS = 12000;
-let toastTimer = 0;
 
 export const $ = (id) => document.getElementById(id);
 
@@ -64,12 +64,10 @@ export function fitHeight(textarea) {
 }
 
 export function toast(text, undo = null) {
-  const hide = () => ($("toast").hidden = true);
-  const offer = undo && button("quiet", "Undo", () => (hide(), undo()));
-  $("toast").replaceChildren(...[element("span", {}, text), offer].filter(Boolean));
-  $("toast").hidden = false;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(hide, undo || text.length > 40 ? UNDO_MILLISECONDS : TOAST_MILLISECONDS);
+  for (const earlier of $("toasts").querySelectorAll(".toast:not(:has(button))")) earlier.remove();
+  const node = element("div.toast", {}, text, undo && button("quiet", "Undo", () => (node.remove(), undo())));
+  $("toasts").append(node);
+  setTimeout(() => node.remove(), undo || text.length > 40 ? UNDO_MILLISECONDS : TOAST_MILLISECONDS);
 }
 
 // Browsers keep the clipboard from a page that is on plain HTTP and not on loopback.

@@ -1,6 +1,7 @@
 // Boxes inside the conversation: a message that is being edited, and the results of calls. What is typed is saved.
+import { sendsMessage } from "./composer.js";
 import { button, element, fitHeight } from "./dom.js";
-import { thumbnails } from "./pictures.js";
+import { pastedFiles, readPictures, thumbnails } from "./pictures.js";
 import { recall, remember } from "./storage.js";
 
 export const isBeingEdited = (message) => recall(`edit.${message.id}`) !== null;
@@ -9,7 +10,7 @@ export const beginEdit = (message) => remember(`edit.${message.id}`, message.tex
 function savedBox(name, label, onEnter) {
   const box = element("textarea", { value: recall(name, ""), ariaLabel: label, rows: 1 });
   box.oninput = () => (remember(name, box.value), fitHeight(box));
-  box.onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && onEnter());
+  box.onkeydown = (event) => void (sendsMessage(event) && onEnter());
   requestAnimationFrame(() => fitHeight(box));
   return box;
 }
@@ -24,6 +25,12 @@ export function messageEditor(message, save, close) {
   const pictures = element("div.pictures");
   const showImages = () => pictures.replaceChildren(...thumbnails(images, (index) => ((images = images.filter((_, at) => at !== index)), showImages())));
   showImages();
+  box.onkeyup = ({ key }) => void (key === "Escape" && box.value === message.text && finish()); // never losing a change
+  box.onpaste = async (event) => {
+    if (message.role !== "user") return;
+    images = [...images, ...(await readPictures(pastedFiles(event)))];
+    showImages();
+  };
   const note = element("span.note", {}, "The earlier version stays, as a branch.");
   const buttons = [button("", "Cancel", finish), button("primary", message.role === "user" ? "Send" : "Save", submit)];
   return element("div.editor", {}, pictures, box, element("div.editor-row", {}, note, buttons));

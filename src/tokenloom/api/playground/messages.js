@@ -1,6 +1,6 @@
 // One message on the page. `actions` has what its buttons do.
 import { hasFailed } from "./chat.js";
-import { button, copy, element, icon, iconButton, setChildren } from "./dom.js";
+import { button, copy, element, icon, iconButton, setChildren, toast } from "./dom.js";
 import { beginEdit, isBeingEdited, messageEditor, resultsEditor } from "./editors.js";
 import { MarkdownView, codeBlock } from "./markdown.js";
 import { isLoaded, server } from "./monitor.js";
@@ -61,9 +61,9 @@ class MessageView {
       this.branches(place),
       extra,
       message.text && iconButton("copy", "Copy", () => copy(message.text)),
-      message.role !== "tool" && !place.isRunning && !hasFailed(message) && iconButton("edit", "Edit", edit),
+      !place.isRunning && (message.text || message.role === "user") && iconButton("edit", "Edit", edit),
       !place.isRunning && iconButton("retry", "Retry", () => actions.retry(message)),
-      iconButton("trash", "Delete", () => actions.remove(message)),
+      (message.ending !== "deleted" || place.siblings.length > 1) && iconButton("trash", "Delete", () => actions.remove(message)),
     );
   }
 }
@@ -71,7 +71,7 @@ class MessageView {
 class QuestionView extends MessageView {
   parts(place) {
     const { message } = this;
-    const said = () => element("div.bubble", {}, element("div.pictures", {}, thumbnails(message.images)), message.text);
+    const said = () => element("div.bubble", { dir: "auto" }, element("div.pictures", {}, thumbnails(message.images)), message.text);
     const results = () => element("div.calls", {}, message.results.map(({ name, text }) => codeBlock(text, `Result of ${name}`)));
     return [
       this.part("said", 0, message.role === "user" ? said : results),
@@ -96,7 +96,7 @@ class AnswerView extends MessageView {
     return [
       ...(message.showsTokens && message.tokens.length ? this.#asTokens() : this.#asProse(place)),
       place.isRunning && isSilent && this.part("waiting", message.progress, () => this.#waiting()),
-      !place.isRunning && this.part("ending", [server.isReachable, Boolean(place.next)], () => this.#ending(place)),
+      !place.isRunning && this.part("ending", [server.isReachable, Boolean(place.next), message.ending, message.error], () => this.#ending(place)),
       message.biases.length > 0 && this.part("biases", 0, () => this.#chips()),
       wantsResults && this.part("results", 0, results),
       this.#footer(this.part("tools", state, () => this.tools(place, this.#toggle()))),
@@ -133,12 +133,18 @@ class AnswerView extends MessageView {
     if (error) {
       const isOver = error.isUnreachable && server.isReachable;
       const leftOut = hasFailed(this.message) && place.next && element("p.note", {}, "Later messages are sent without this one.");
-      const text = element("p", {}, isOver ? "The server was away, and is back." : error.message);
+      const text = element("p", {}, isOver ? `The server went away ${hasFailed(this.message) ? "before it answered" : "in mid-answer"}, and is back.` : error.message);
       const retry = button("", "Retry", () => this.actions.retry(this.message));
       return element(`div.failure.${isOver ? "over" : ""}`, { role: "alert" }, element("div", {}, text, leftOut), retry);
     }
-    const notes = { length: "Cut at Max tokens, or at the end of the model's context.", stopped: "Stopped.", edited: "Edited." };
-    const said = [ending ? notes[ending] : "Interrupted.", ignored && `Had no effect: ${ignored.replaceAll(",", ", ")}.`];
+    const notes = {
+      length: "Cut at Max tokens.",
+      "no room": "Cut at the end of the model's context, or at the server's limit.",
+      stopped: "Stopped.",
+      edited: "Edited.",
+      deleted: "This answer is deleted.",
+    };
+    const said = [ending ? notes[ending] : "Interrupted, or still being written in another tab.", ignored && `Had no effect: ${ignored.replaceAll(",", ", ")}.`];
     return element("p.note", {}, said.filter(Boolean).join(" "));
   }
 
@@ -162,7 +168,7 @@ class AnswerView extends MessageView {
 
   #footer(tools) {
     const { timings, model, seed } = this.message;
-    const stats = this.part("stats", 0, () => element("span.stats"));
+    const stats = this.part("stats", 0, () => button("quiet.stats", "", () => toast(stats.title)));
     const rate = timings?.predicted_per_second ? ` · ${timings.predicted_per_second.toFixed(1)} tokens/s` : "";
     stats.textContent = timings ? `${count(timings.predicted_n)} tokens${rate}` : "";
     stats.title = timings ? `${model}, seed ${seed}. Prompt: ${count(timings.prompt_n)} tokens read, ${count(timings.cache_n)} cached.` : "";

@@ -41,6 +41,11 @@ function plotMetrics(text) {
   plot("cache", cache, `${cache.toFixed(1)}%`, 0.1);
 }
 
+function clearPlots() {
+  for (const name in series) plot(name, null, "–", 1);
+  before = null;
+}
+
 function showModels(listed) {
   cards = listed.filter(({ task }) => task === "generate");
   const names = cards.map(({ id }) => id);
@@ -61,14 +66,18 @@ function announce(text, action = null) {
 
 async function sample() {
   const soon = () => ({ signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
-  const health = await (await reach("health", soon())).json().catch(() => null);
-  if (!health?.status) throw new Unreachable();
+  // A proxy may well pass on neither /health nor /metrics, and chats work without them.
+  const response = await reach("health", soon());
+  const health = (await response.json().catch(() => null)) ?? {};
+  if (!health.status && response.status >= 500) throw new Unreachable();
   if (health.status === "loading") return HEALTH.loading;
   if (untilListing-- <= 0) {
     showModels((await (await request("v1/models")).json()).data);
     untilListing = cards.length ? SAMPLES_FOR_A_LISTING : 1;
   }
-  plotMetrics(await (await request("metrics", soon())).text());
+  const metrics = await reach("metrics", soon());
+  if (metrics.ok) plotMetrics(await metrics.text());
+  else clearPlots();
   return HEALTH[health.status] ?? (cards.length ? "" : "The server has no model that chats. “tokenloom pull” gets one.");
 }
 
@@ -83,8 +92,7 @@ export async function watch(onChange) {
       server.isReachable = !(error instanceof Unreachable);
       if (error instanceof KeyNeeded) announce(error.message, button("quiet", "Enter it", askForKey));
       else announce(server.isReachable ? error.message : "Cannot reach the server. Trying again…");
-      for (const name in series) plot(name, null, "–", 1);
-      before = null;
+      clearPlots();
       listModelsSoon();
     }
   }

@@ -18,6 +18,15 @@ export async function readPictures(files) {
   return (await Promise.all(usable.map(asDataUrl))).filter(Boolean);
 }
 
+// A spreadsheet's cells come as a picture too, and it is their text that is wanted.
+export function pastedFiles(event) {
+  const { files, types } = event.clipboardData;
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return [];
+  event.preventDefault();
+  event.stopPropagation();
+  return [...files];
+}
+
 // With `remove`, each has a button that calls it with the image's index.
 export const thumbnails = (urls, remove = null) =>
   urls.map((src, index) =>

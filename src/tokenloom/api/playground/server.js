@@ -39,7 +39,14 @@ $("login").querySelector("form").onsubmit = (event) => {
   key = typed;
   remember("key", key, "sessionStorage");
   remember("key", $("remember").checked ? key : null);
+  $("forget").hidden = false;
   $("login").close("given");
+};
+$("forget").hidden = !hasKey();
+$("forget").onclick = () => {
+  key = "";
+  for (const area of ["sessionStorage", "localStorage"]) remember("key", null, area);
+  $("forget").hidden = true;
 };
 
 export async function reach(path, options = {}) {

@@ -1,6 +1,6 @@
 // The settings' form: it is kept as it was typed, checked, and turned into a request's fields.
-import { $, element } from "./dom.js";
-import { recall, remember } from "./storage.js";
+import { $, element, toast } from "./dom.js";
+import { onRemembered, recall, remember } from "./storage.js";
 
 const pretty = (value) => JSON.stringify(value, null, 2);
 const CITY = { type: "object", properties: { city: { type: "string" } }, required: ["city"] };
@@ -23,6 +23,7 @@ const NUMBERS = {
 const CONSTRAINTS = ["guided_json", "guided_regex", "guided_grammar"];
 const form = $("options");
 const fields = form.elements;
+const named = [...fields].filter(({ name }) => name);
 
 const valueOf = (field) => (field.type === "checkbox" ? field.checked : field.value);
 const labelOf = (name) => fields[name].closest("label").firstChild.textContent.trim();
@@ -51,7 +52,7 @@ function problemWith(name) {
 function show() {
   for (const name of CONSTRAINTS) fields[name].closest("label").hidden = fields.constraint.value !== name;
   fields.tools.closest("label").hidden = !fields.uses_tools.checked;
-  for (const field of fields) {
+  for (const field of named) {
     const problem = problemWith(field.name);
     field.ariaInvalid = String(Boolean(problem));
     field.closest("label").querySelector(".problem")?.remove();
@@ -68,7 +69,7 @@ function show() {
 
 function load() {
   const stored = { ...DEFAULTS, ...recall("settings", {}) };
-  for (const field of fields) {
+  for (const field of named) {
     if (field.type === "checkbox") field.checked = Boolean(stored[field.name]);
     else field.value = stored[field.name] ?? "";
   }
@@ -76,7 +77,7 @@ function load() {
 }
 
 // The first field that is wrong, if any.
-export const wrongField = () => [...fields].find((field) => problemWith(field.name));
+export const wrongField = () => named.find((field) => problemWith(field.name));
 
 // The seed stays text, since a number of JavaScript's is rounded past 2^53.
 export function readSettings() {
@@ -100,5 +101,12 @@ form.oninput = ({ target }) => {
   remember("settings", { ...recall("settings", {}), [target.name]: valueOf(target) });
   show();
 };
+$("reset").onclick = () => {
+  const before = recall("settings");
+  const set = (settings) => (remember("settings", settings), load());
+  set(null);
+  toast("The settings are reset.", () => set(before));
+};
+onRemembered((name) => name === "settings" && load());
 addEventListener("pageshow", load); // after Back, a browser may have filled the form in by itself
 load();

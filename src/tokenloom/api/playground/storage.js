@@ -5,6 +5,7 @@ import { toast } from "./dom.js";
 const VERSION = 1;
 const PREFIX = `tokenloom.v${VERSION}.`;
 const STORES = ["chats", "messages", "attachments"];
+const unsaved = new Map(); // what the browser would not keep, which then lasts as long as the page
 let hasWarned = false;
 
 function warn() {
@@ -13,6 +14,7 @@ function warn() {
 }
 
 export function recall(name, otherwise = null, area = "localStorage") {
+  if (unsaved.has(area + name)) return unsaved.get(area + name) ?? otherwise;
   try {
     return JSON.parse(window[area].getItem(PREFIX + name)) ?? otherwise;
   } catch {
@@ -25,9 +27,16 @@ export function remember(name, value, area = "localStorage") {
   try {
     if (value === null) window[area].removeItem(PREFIX + name);
     else window[area].setItem(PREFIX + name, JSON.stringify(value));
+    unsaved.delete(area + name);
   } catch {
+    unsaved.set(area + name, value);
     warn();
   }
+}
+
+// `listener` gets the name of whatever another tab has remembered.
+export function onRemembered(listener) {
+  addEventListener("storage", ({ key }) => key?.startsWith(PREFIX) && listener(key.slice(PREFIX.length)));
 }
 
 const outcome = (request) =>
@@ -68,7 +77,6 @@ export function write(change) {
       transaction.oncomplete = () => resolve(true);
       transaction.onabort = fail;
       change(Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)])));
-      transaction.commit();
     } catch {
       fail();
     }

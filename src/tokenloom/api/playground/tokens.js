@@ -69,7 +69,7 @@ export class TokenView {
   update() {
     for (const entry of this.#answer.tokens.slice(this.#entries.size)) {
       const text = this.#decoder.decode(new Uint8Array(entry.bytes), { stream: true });
-      const kinds = [entry.forced && "forced", text.includes("\n") && "newline", !text && "partial"].filter(Boolean);
+      const kinds = [entry.forced && "forced", entry.isThought && "thought", text.includes("\n") && "newline", !text && "partial"].filter(Boolean);
       const token = element(`span.token.${kinds.join(".")}`, { role: "button", tabIndex: this.#entries.size ? -1 : 0 }, text);
       token.style.setProperty("--surprise", (0.6 * (1 - Math.exp(entry.logprob))).toFixed(2));
       this.#entries.set(token, entry);
@@ -97,7 +97,7 @@ export class TokenView {
     closeCard();
     const entry = this.#entries.get(token);
     const candidates = entry.top.some(({ id }) => id === entry.id) ? entry.top : [...entry.top, entry];
-    const note = entry.forced ? "Forced by the constraint. The model expected:" : "The model's own odds, before any ban or boost:";
+    const note = entry.forced ? "Forced by the constraint. The model expected:" : "Its odds, before any ban or boost:";
     const head = element("div.card-head", {}, element("p", {}, note));
     card.replaceChildren(head, ...candidates.map((each) => this.#row(each, entry)), iconButton("close", "Close", backToToken));
     this.#text.after(card); // so that Tab goes from the token into it

@@ -73,12 +73,11 @@ test-windows: test-host
 # Zig brings clang and macOS's headers. Nothing here can run what it builds. MACOS=x86_64 is for Intel.
 MACOS ?= aarch64
 ZIG := $(abspath build/zig)
+build-macos: export ZIG_PYTHON := $(abspath $(BIN))/python
+build-macos: export ZIG_TARGET := $(MACOS)-macos
 build-macos: $(VENV)/packaging-installed
 	mkdir -p $(ZIG)
-	for tool in "c++ -target $(MACOS)-macos" ar ranlib; do \
-		printf '#!/bin/sh\nexec "%s" -m ziglang %s "$$@"\n' "$(abspath $(BIN))/python" "$$tool" > $(ZIG)/$${tool%% *}; \
-	done
-	chmod +x $(ZIG)/*
+	for tool in c++ ar ranlib; do ln -sf $(abspath .ci/zig) $(ZIG)/$$tool; done
 	$(call build_self_test,macos-$(MACOS),$(RELEASE) -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_CXX_COMPILER=$(ZIG)/c++ -DCMAKE_AR=$(ZIG)/ar -DCMAKE_RANLIB=$(ZIG)/ranlib -DCMAKE_INSTALL_NAME_TOOL=false)
 
 # setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.

@@ -1,6 +1,7 @@
 """`tokenloom batch`."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -101,13 +102,32 @@ def test_each_bad_line_gets_its_error_and_the_rest_go_on(batch, capsys):
     assert "line 3: the line is not valid JSON" in said and said.endswith("2 succeeded, 10 failed\n")
 
 
+def test_many_choices_never_fill_the_queue(batch):
+    results = parsed(batch([request(number, TEXT, n=9) for number in range(6)], "-np", "2", "--max-queue", "9"))
+    assert [len(each["response"]["body"]["choices"]) for each in results] == [9] * 6
+
+
+def test_a_pipe_is_answered_as_it_comes_and_a_signal_ends_the_wait(small):
+    command = [*COMMAND, "batch", small, "-i", "-", "-o", "-"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(2, signal.default_int_handler)) as process:
+        process.stdin.write(f"{request(1)}\n".encode())
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline())["error"] is None
+        process.terminate()
+        assert process.wait(60) == 130 and process.stderr.read().startswith(b"Stopped after 1 results")
+
+
 def test_a_file_that_is_not_this_jobs_is_left_as_it_is(batch, small, tmp_path, capsys):
     lines = [request(n) for n in range(3)]
     done = batch(lines[:2])
     assert batch(lines).startswith(done)  # more lines may be added
     done = batch(lines)
-    for other, flags in (([request(0, seed=1), *lines[1:]], ()), (lines[:1], ()), (lines, ("--temp", "0"))):
+    for other, flags in (([request(0, seed=1), *lines[1:]], ()), (lines[:1], ()), (lines, ("-q", "q4_0"))):
         assert batch(other, *flags, status=1) == done
+    files = ["-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")]
+    assert main(["batch", f"{small}/", *files]) == 0
+    assert main(["batch", str(write_model(tmp_path / "other", 1, vocab=FEW_TOKENS)), "-a", str(small), *files]) == 1
     assert batch(lines, "--overwrite", "--lora", "a=./nowhere", status=1) == done
     with open_results(str(tmp_path / "out")):
         assert batch(lines, "--overwrite", status=1) == done and "another batch" in capsys.readouterr().err

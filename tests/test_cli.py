@@ -90,6 +90,19 @@ def test_the_usual_command_lines_of_other_servers_work():
     assert server.log_level == "debug" and {"-ncmoe", "--slot-save-path (see --prefix-cache-dir)"} < set(idle)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--model m --served-model-name a b -O3", {"served_model_name": "a"}),
+        ("m -amy -np4 -fa enabled", {"served_model_name": "my", "max_num_seqs": 4}),
+        ("m --speculative-config.method mtp --speculative-config.num_speculative_tokens 1", {"max_draft_tokens": 1}),
+        ('m --lora-modules {"name":"a","path":"x"}', {"lora": ["a=x"]}),
+    ],
+)
+def test_rarer_spellings(line, expected):
+    assert read(*line.split())[0].model_dump(exclude_unset=True) == {"model": "m", **expected}
+
+
 def test_all_that_is_wrong_is_reported_at_once(capsys):
     wrong = "m --max-model-length 9 --api-kye hunter2 --ssl-keyfile k --threads x --port 99999 --temp hot --host"
     assert main(["serve", *wrong.split()]) == 1
@@ -133,7 +146,7 @@ def test_a_key_file_as_editors_save_it(tmp_path, encoding):
         (["m", "--threads", "many"], "--threads"),
         (["m", "--quantization", "q1"], "q8_0"),
         (["m", "--nonsense"], "--nonsense"),
-        (["--model", "m", "--api-key", "one", "two"], "an argument too many"),
+        (["--api-key", "one", "two", "--model", "m"], "an argument too many"),
         (["m", "--api-key", ""], "API key"),
         (["m", "--defaults", '{"temprature": 1}'], "temprature"),
         (["m", "--config", "missing.toml"], "missing.toml"),

@@ -73,14 +73,14 @@ def test_a_failing_prompt_is_named_or_gets_its_own_error(instant):
         if CAT in tokens:
             raise ValueError("a cat")
 
-    prompts = ["One", "word " * 600, "Two", None, "A cat", "Three"]
+    prompts = ["One", "word " * 600, "Two", None, "A cat", "Three", "\ud800", b"x", {"prompt": "x"}]
     options = {"seed": 1, "max_tokens": 4, "logits_processors": [fails_on_cats]}
     with LLM(instant, max_model_len=512) as llm:
         for ask in (llm.chat, llm.complete):
             with pytest.raises(TokenloomError, match=r"^prompt 1 .*too long"):
                 ask(prompts[:3], **options)
             answers = ask(prompts, return_errors=True, **options)
-            assert [index for index, each in enumerate(answers) if each.finish_reason == "error"] == [1, 3, 4]
+            assert [index for index, each in enumerate(answers) if each.finish_reason == "error"] == [1, 3, 4, 6, 7, 8]
             assert "too long" in str(answers[1].error) and "a cat" in str(answers[4].error)
             alone = ask(["One", "Two", "Three"], **options)
             assert [each.text for each in answers if each.error is None] == [each.text for each in alone]

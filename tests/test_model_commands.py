@@ -2,11 +2,17 @@
 
 import io
 import json
+import signal
+import threading
 
 import pytest
 
 from support.ollama import add_to_store
+from support.waiting import eventually
+from tokenloom.cancellation import Abandoned
 from tokenloom.cli import main
+from tokenloom.cli.signals import handling
+from tokenloom.models.hub.progress import watched
 
 
 @pytest.fixture
@@ -60,3 +66,24 @@ def test_rm_leaves_alone_what_is_not_its_own(hub, published, run, tmp_path, monk
     monkeypatch.setenv("TOKENLOOM_YES", "1")
     assert run("rm", "-y")[0] == run("rm", "a/plain")[0] == 1
     assert set(tmp_path.rglob("*")) == before and "in Ollama's store" in run("pull", "tiny")[1]
+
+
+def test_ctrl_c_stops_a_download_at_its_next_piece():
+    def download(bars):
+        with bars(unit="B", total=0) as bar:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            eventually(lambda: bar.update(1), 5)
+
+    def recorded(bars):
+        try:
+            download(bars)
+        except BaseException as error:
+            endings.append(type(error))
+
+    endings = []
+    with (
+        handling([signal.SIGINT], lambda number: signal.default_int_handler(number, None)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        watched(recorded, "a", 9, lambda *news: None)
+    assert eventually(lambda: endings) == [Abandoned]

@@ -1,6 +1,7 @@
 """Models that are found on disk, loaded on first use and unloaded again; who may do that; and reloading."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ import subprocess
 import httpx
 import ollama
 import pytest
+from huggingface_hub import constants
 
 from support import models
 from support.client import TEXT, user
@@ -19,6 +21,8 @@ from support.pictures import disc, saved
 from support.server import COMMAND, serving
 from support.tiny import FEW_TOKENS, App, write_model
 from support.waiting import eventually, soon
+from tokenloom.api.keys import read_keys, reread_keys
+from tokenloom.api.settings import ServerSettings
 from tokenloom.cli import main
 from tokenloom.models import inventory
 from tokenloom.models.locate import locate
@@ -33,6 +37,11 @@ def ask(name, **fields):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("small"), vocab=FEW_TOKENS)
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return locate("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.fixture
@@ -119,6 +128,7 @@ async def test_a_key_cannot_shorten_the_stay_that_another_has_asked_for(folder):
     with on_demand(folder, **KEYS) as app:
         assert [await stay_after("ann"), await stay_after("ann", keep_alive="1h")] == [300, 3600]
         assert [await stay_after("bob", keep_alive=0), await stay_after("ann", keep_alive=60)] == [3600, 60]
+        assert [await stay_after("ann", keep_alive=-1), await stay_after("ann")] == [math.inf] * 2
         assert await stay_after("root", keep_alive=0) == 0
         await soon(lambda: not app.registry.loaded)
         assert (await app.ask(TEXT, ask("a", keep_alive="soon"), "ann")).json()["error"]["param"] == "keep_alive"
@@ -157,6 +167,38 @@ async def test_unloading_waits_for_open_requests_and_an_admin_may_add_a_cached_m
         assert (await app.ask("/models/load", {"model": "a/plain"}, "root")).json()["success"]
         assert await app.states() == {"mine": "listed", "a/plain": "ready"}
         assert (await app.ask(TEXT, ask("gpt-4o"))).json()["model"] == "mine"  # as before the second came
+
+
+@pytest.mark.anyio
+async def test_a_pinned_model_goes_last_and_an_embedding_waits_for_no_place(folder, small, embedder):
+    shutil.copytree(small, folder / "c")
+    (folder / "embeds").symlink_to(embedder)
+    with on_demand(folder) as app:
+        for body in (ask("a", keep_alive=-1), ask("b"), ask("c")):
+            await app.ask(TEXT, body)
+        assert [model.name for model in app.registry.loaded] == ["a", "c"]
+        open_ones = [app.start(TEXT, ask(name, max_tokens=30_000, ignore_eos=True)) for name in "ac"]
+        await soon(lambda: all(model.engine.stats.running for model in app.registry.loaded))
+        open_ones.append(app.start(TEXT, ask("b")))
+        await soon(lambda: app.registry.state("c") == "draining")
+        assert (await app.ask("/api/embed", {"model": "embeds", "input": "a"})).status == 200
+        assert app.registry.state("b") == "loading"
+        assert (await app.ask("/api/embed", {"model": "embeds", "input": "a", "truncate": "false"})).status == 400
+        loads = await app.ask("/api/generate", {"model": "a", "options": {"num_ctx": 10**6, "top_k": 1, "num_gpu": 1}})
+        assert loads.headers["x-ignored-fields"] == "options.num_gpu,options.num_ctx"
+        for exchange in reversed(open_ones):
+            await exchange.hang_up()
+
+
+def test_a_slip_in_one_key_file_keeps_no_key_of_the_other(tmp_path):
+    def labels_after(users, admins):
+        (tmp_path / "users").write_text(users)
+        (tmp_path / "admins").write_text(admins)
+        return [each.label for each in reread_keys(settings, earlier).callers]
+
+    settings = ServerSettings(api_key_file=str(tmp_path / "users"), admin_key_file=str(tmp_path / "admins"))
+    earlier = read_keys(ServerSettings(api_key=["a"], admin_key=["b"]))
+    assert labels_after("c # Cy", "# nobody") == ["Cy"] and labels_after("c c", "d # Di") == ["Di", "key-1"]
 
 
 def test_every_mistyped_entry_is_reported_at_the_start(hub, small, tmp_path, capsys):
@@ -200,10 +242,10 @@ def test_sighup_reloads_keys_and_models_and_a_bad_file_changes_nothing(small, tm
         write("none", kept=small, typo=tmp_path / "nowhere")
         reload()
         assert [status("new", "kept"), status("none", "added")] == [401, 200]
-        for broken in ("[[[", f"model = '{small}'"):  # the second would do away with the keys
+        for broken in ("[[[", ""):  # the second would do away with the keys, and serve all that is on disk
             config.write_text(broken)
             reload()
-            assert status("new", "kept") == 401
+            assert [status("new", "kept"), status("none", "added")] == [401, 200]
         assert "key=Nia" in client.log.read_text() and "The models stay as they were" in client.log.read_text()
 
 
@@ -263,7 +305,7 @@ def test_standing_in_for_ollama_with_real_models(capsys):
 
 
 @pytest.mark.anyio
-async def test_a_pull_reports_its_bytes_and_the_model_is_then_served(hub, published, small):
+async def test_a_pull_reports_its_bytes_and_the_model_is_then_served(hub, published, small, monkeypatch):
     with App({"mine": small}, {"allow_admin": True}) as app:
         lines = b"".join((await app.ask("/api/pull", {"model": "hf.co/a/gguf:Q4_0"})).pieces).splitlines()
         *_, last, success = map(json.loads, lines)
@@ -273,3 +315,6 @@ async def test_a_pull_reports_its_bytes_and_the_model_is_then_served(hub, publis
         assert (await app.ask(TEXT, ask("hf.co/a/gguf:Q4_0"))).json()["model"] == "a/gguf:Q4_0"
         for name in ("a/nothing", str(small)):
             assert (await app.ask("/api/pull", {"model": name, "stream": False})).status == 404
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        pulls = [await app.ask("/api/pull", {"model": name, "stream": False}) for name in ("a/gguf:Q4_0", "a/plain")]
+        assert [each.status for each in pulls] == [200, 502]

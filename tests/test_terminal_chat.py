@@ -19,11 +19,11 @@ from tokenloom.cli.terminal.conversation import Conversation
 def chat(capsys, monkeypatch):
     """Gives what was printed, and the messages of each request."""
 
-    def chat(typed, *flags):
+    def chat(typed, *flags, status=0):
         sent, stream = [], Conversation._stream
         monkeypatch.setattr(Conversation, "_stream", lambda *given: sent.append(given[1]["messages"]) or stream(*given))
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        assert main(["chat", *map(str, flags)]) == 0
+        assert main(["chat", *map(str, flags)]) == status
         return *capsys.readouterr(), [[message["content"] for message in messages] for messages in sent]
 
     return chat
@@ -37,7 +37,7 @@ def test_commands_and_thinking_on_a_running_server(thinker, chat):
     typed = f'/help\n/hlep\n/set logit_bias {{"{CAT}": 100}}\n/set top_q 1\n"""a\n  b"""\n'
     typed += "/think on\nc\n/think off\n/retry\n"
     out, err, sent = chat(
-        f"{typed}/undo\n/clear\n/usr/bin is full\n/bye\nunsent\n", *attached(thinker), "--system", "S"
+        f"{typed}/undo\n/clear\n/usr/bin is full\n/bye\nunsent\n", *attached(thinker), "--system", "S", status=1
     )
     first = ["S", "a\n  b"]
     assert sent == [first, [*first, " cat cat", "c"], [*first, " cat cat", "c"], ["S", "/usr/bin is full"]]
@@ -48,7 +48,9 @@ def test_commands_and_thinking_on_a_running_server(thinker, chat):
 
 def test_a_refused_message_does_not_spoil_the_next(server, chat, tmp_path):
     disc("red").save(tmp_path / "a b.png")
-    _, err, sent = chat(f"What is '{tmp_path}/a b.png'?\n/image nowhere.png\n{'a ' * 3000}\nHi\n", *attached(server))
+    _, err, sent = chat(
+        f"What is '{tmp_path}/a b.png'?\n/image nowhere.png\n{'a ' * 3000}\nHi\n", *attached(server), status=1
+    )
     assert [part["type"] for part in sent[0][0]] == ["image_url", "text"] and sent[-1] == ["Hi"]
     assert "image" in err and "cannot read nowhere.png" in err and "too long" in err
 
@@ -76,7 +78,7 @@ def test_editing_history_pasting_and_ctrl_c_on_a_terminal(server, tmp_path):
         type_in("/undo\r", "has 0 messages")
         type_in("ystem sage\x01/s\r", "System message: sage")
         type_in("\x1b[A!\r", "System message: sage!")
-        type_in("/set n_predict 1900\r", "n_predict = 1900")
+        type_in("/set max_tokens=1900\r", "max_tokens = 1900")
         type_in("Go on.\r", " cat")
         terminal.sendintr()
         server.wait_running(0)

@@ -275,7 +275,8 @@ def test_dragging_across_two_lines_selects_that_text(page, view):
 
 
 def test_markdown_is_rendered_and_markup_stays_text(page):
-    text = "# Title\n1. **bold** and `a*b*c`\n   - inner snake_case_name 2 * 3 * 4\n\n| a | b |\n|--|--|\n| 1 | `2|3` |\n\n"
+    text = "# Title\n1. **bold** and `a*b*c`\n   - inner snake_case_name 2 * 3 * 4\n\n"
+    text += "| a | b |\n|--|--|\n| 1 | `2|3` |\n\n"
     formulas = ["$$\na\n- b*c*d\n$$", "\\(x_1 * y_1\\)"]
     text += f"{formulas[0]}\nIt costs $5, or $6 if {formulas[1]}.\n"
     text += "```python\nif x:\n    y = '<b>'\n```\n<img src=x onerror=alert(1)> ![i](/x.png) [go](javascript:x)"

@@ -43,7 +43,7 @@ def not_served(directory: ModelDirectory, typed: str, task: Task | None = None) 
     listed = ", ".join(names[:_MOST_NAMES_SHOWN]) + (" and more" if len(names) > _MOST_NAMES_SHOWN else "")
     status = 404
     if task and not names and not directory.catalog.is_open:
-        status, message = 400, f"this server has no model for {_ROUTES[task]}; start it with {_FLAGS[task]}"
+        status, message = 400, f"no model for {_ROUTES[task]} is served here; `tokenloom serve` takes {_FLAGS[task]}"
     elif not names:
         message = f"there is no model for {_ROUTES[task or 'generate']} on the server's disk; `tokenloom pull` gets one"
     elif not typed:

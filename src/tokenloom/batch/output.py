@@ -17,6 +17,7 @@ from tokenloom.api.wire import json_line
 from tokenloom.batch.requests import ID_PREFIX, Line
 from tokenloom.errors import SetupError
 
+_STDOUT = ("-", "/dev/stdout")
 _LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
 
 
@@ -41,6 +42,8 @@ class ResultFile:
                 start = data.rstrip(b"\0")[: len(_LINE_START)]  # a power cut can leave zeros
                 if not _LINE_START.startswith(start):
                     raise self._foreign()
+                break
+            if not data.strip() and not self._file.read(1):  # an editor has added a line at the end
                 break
             line = next(lines, None)
             try:
@@ -74,20 +77,20 @@ class ResultFile:
 
     def _foreign(self) -> SetupError:
         return SetupError(
-            f"{self._name}, line {self.num_done + 1}, is not a result of this input with this model and these defaults;"
+            f"{self._name}, line {self.num_done + 1}, is not a result of this input with this model and these flags;"
             " name another file, or give --overwrite"
         )
 
 
 def is_stream(name: str) -> bool:
     """Such as a pipe, which cannot be resumed."""
-    return name == "-" or (os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name))
+    return name in _STDOUT or (os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name))
 
 
 @contextmanager
 def open_results(name: str) -> Iterator[ResultFile]:
     """Only one process at a time gets a file, or its lines would be doubled."""
-    if name == "-":
+    if name in _STDOUT:
         yield ResultFile("the output", sys.stdout.buffer)
         return
     with ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tokenloom.suggestions import did_you_mean
 
 ID_PREFIX = "batch_req_v1_"  # a file is resumed by its ids, so another way of making them needs another version
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_FIELDS = ("custom_id", "method", "url", "body")
 _URLS = (*GENERATING, "/v1/embeddings", "/v1/rerank")
 
 
@@ -24,6 +26,7 @@ class Line:
     url: str = ""
     body: Json | None = None
     problem: str = ""
+    ignored: tuple[str, ...] = ()  # its fields beside the body that mean nothing
 
 
 def read_lines(texts: Iterable[str], job: str) -> Iterator[Line]:
@@ -38,16 +41,21 @@ def read_lines(texts: Iterable[str], job: str) -> Iterator[Line]:
         try:
             request, problem = parse_json(text.encode(errors="surrogateescape")), ""
         except ValueError as error:
-            request, problem = None, f"the line {error}"
+            request, problem = (
+                None,
+                f"the line {error}"
+                + ("; each request has to be on one line, with no list around them" if text in "[{" else ""),
+            )
         digest = hashlib.sha256(json.dumps([job, place, text if problem else request]).encode()).hexdigest()
         fields = request if isinstance(request, dict) else {}
         problem = problem or _problem(request, seen)
         url, body = ("", None) if problem else (_url(fields), fields["body"])
-        yield Line(number, ID_PREFIX + digest[:24], fields.get("custom_id"), url, body, problem)
+        ignored = tuple(name for name in fields if name not in _FIELDS)
+        yield Line(number, ID_PREFIX + digest[:24], fields.get("custom_id"), url, body, problem, ignored)
 
 
 def _url(request: Json) -> str:
-    url = str(request.get("url") or "")
+    url = re.sub(r"^https?://[^/]*", "", str(request.get("url") or ""))
     return url if url.startswith("/v1/") else f"/v1/{url.removeprefix('v1/').removeprefix('/')}"
 
 

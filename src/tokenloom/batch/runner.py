@@ -1,8 +1,9 @@
 """Sends a batch's requests through the server's own routes, many at a time."""
 
 import asyncio
-from collections import deque
+import threading
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from urllib.parse import unquote
 
 import httpx2
@@ -10,6 +11,7 @@ import httpx2
 from tokenloom.api.bodies import Json, dump
 from tokenloom.batch import results
 from tokenloom.batch.requests import GENERATING, Line
+from tokenloom.errors import SetupError
 
 # While one answer is long, this many times the running ones may finish behind it and wait for their turn in the file.
 _LOOK_AHEAD = 16
@@ -19,21 +21,44 @@ async def run_lines(
     client: httpx2.AsyncClient, lines: Iterable[Line], at_once: int, seed: object
 ) -> AsyncGenerator[tuple[Line, Json], None]:
     """Each line with its result, in the lines' order."""
+    loop = asyncio.get_running_loop()
     places = asyncio.Semaphore(at_once)
-    pending: deque[tuple[Line, asyncio.Task[Json]]] = deque()
+    room = threading.Semaphore(_LOOK_AHEAD * at_once)
+    read: asyncio.Queue[tuple[Line, asyncio.Task[Json]] | Exception | None] = asyncio.Queue()
+    running: set[asyncio.Task[Json]] = set()
+    is_over = False
+
+    def start(line: Line) -> None:
+        if not is_over:
+            running.add(task := asyncio.create_task(_run(client, line, places, seed)))
+            read.put_nowait((line, task))
+
+    def read_lines() -> None:
+        """A pipe may keep it waiting for ever, so it has a thread of its own that nobody waits for."""
+        with suppress(RuntimeError):  # the loop has closed
+            try:
+                for line in lines:
+                    room.acquire()
+                    loop.call_soon_threadsafe(start, line)
+            except Exception as error:  # a batch that is cut short must never pass for a whole one
+                loop.call_soon_threadsafe(read.put_nowait, SetupError(f"cannot read the input: {error}"))
+            finally:
+                loop.call_soon_threadsafe(read.put_nowait, None)
+
+    threading.Thread(target=read_lines, name="tokenloom-input", daemon=True).start()
     try:
-        for line in lines:
-            pending.append((line, asyncio.create_task(_run(client, line, places, seed))))
-            while len(pending) >= _LOOK_AHEAD * at_once:
-                yield pending[0][0], await pending[0][1]
-                pending.popleft()
-        while pending:
-            yield pending[0][0], await pending[0][1]
-            pending.popleft()
+        while (item := await read.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            line, task = item
+            yield line, await task
+            running.remove(task)
+            room.release()
     finally:
-        for _, task in pending:
+        is_over = True
+        for task in running:
             task.cancel()
-        await asyncio.gather(*(task for _, task in pending), return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)
 
 
 async def _run(client: httpx2.AsyncClient, line: Line, places: asyncio.Semaphore, seed: object) -> Json:
@@ -45,4 +70,4 @@ async def _run(client: httpx2.AsyncClient, line: Line, places: asyncio.Semaphore
     async with places:
         response = await client.post(line.url, content=dump(body))
     ignored = [unquote(name) for name in response.headers.get("x-ignored-fields", "").split(",") if name]
-    return results.answered(line, response.status_code, response.json(), ignored)
+    return results.answered(line, response.status_code, response.json(), [*line.ignored, *ignored])

@@ -1,13 +1,12 @@
 """`tokenloom batch`."""
 
 import asyncio
-import itertools
-import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Annotated
 
 from pydantic import Field
@@ -20,11 +19,15 @@ from tokenloom.batch.requests import Line, read_lines
 from tokenloom.batch.runner import run_lines
 from tokenloom.cli.flags import Command, SettingSources
 from tokenloom.cli.local import loaded_registry
+from tokenloom.cli.signals import handling
 from tokenloom.cli.tables import harmless, span
 from tokenloom.errors import SetupError
 from tokenloom.files import open_text
 from tokenloom.logs import set_up_logging
 from tokenloom.progress import counting_bar
+from tokenloom.serving.fingerprint import job_identity
+from tokenloom.serving.loading import weight_digests
+from tokenloom.serving.registry import ModelRegistry
 from tokenloom.serving.settings import Also, EngineSettings, OnlyAsFlag, Settings
 
 _MOST_NOTICES = 20
@@ -58,23 +61,43 @@ def run(arguments: Sequence[str]) -> int:
     files = sources.build(_BatchSettings)
     model = sources.first_model()
     set_up_logging("warning", as_json=False)
+    sources.tell_of_idle_flags()
     source, target = (os.path.expanduser(name) for name in (files.input_file, files.output_file))
-    if all(map(os.path.isfile, (source, target))) and os.path.samefile(source, target):
+    texts = open_text(source)  # never closed, since a thread may be waiting on a pipe inside it
+    if os.path.isfile(target) and os.path.samestat(os.fstat(texts.fileno()), os.stat(target)):
         raise SetupError("the output would replace the input; name another file")
-    job = json.dumps([model.name, model.defaults], sort_keys=True, default=str)
-    with open_text(source) as texts, open_results(target) as results:
-        lines = read_lines(texts, job)
-        if not (files.overwrite or is_stream(target)):
+    with (
+        open_results(target) as results,
+        loaded_registry(_for_a_batch(model)) as registry,
+        handling([signal.SIGTERM], lambda number: signal.raise_signal(signal.SIGINT)),
+    ):
+        lines = read_lines(texts, job_identity(weight_digests(model), model))
+        if files.overwrite and not is_stream(target):
+            results.clear()  # only now, so that a mistyped model costs no earlier results
+        elif not is_stream(target):
             results.resume(lines)
         if results.num_done:
             print(f"{target} has {results.num_done} results already", file=sys.stderr)
-        first = list(itertools.islice(lines, 1))
-        if first or files.overwrite:
-            starts_again = files.overwrite and not is_stream(target)
-            total = None if is_stream(source) else _count(source)
-            asyncio.run(_answer(model, itertools.chain(first, lines), total, results, starts_again))
+        total = None if is_stream(source) else _count(source)
+        shows_bar = not (is_stream(target) and sys.stdout.isatty())
+        try:
+            asyncio.run(_answer(registry, model, lines, _News(results, total, model.name), shows_bar))
+        except KeyboardInterrupt:
+            print(f"Stopped after {results.num_done} results. The same command goes on from there.", file=sys.stderr)
+            raise
     print(f"{results.num_done - results.num_failed} succeeded, {results.num_failed} failed", file=sys.stderr)
     return 0
+
+
+def _at_once(model: EngineSettings) -> int:
+    """Twice as many requests as run, so that the next is ready when a place is free."""
+    return 2 * model.max_num_seqs
+
+
+def _for_a_batch(model: EngineSettings) -> EngineSettings:
+    """Its queue has room for all that we send. It has no seed, which would give equal prompts equal samples."""
+    defaults = {name: value for name, value in model.defaults.items() if name != "seed"}
+    return model.model_copy(update={"defaults": defaults, "max_queue": _at_once(model) * model.max_choices})
 
 
 def _count(source: str) -> int:
@@ -83,51 +106,50 @@ def _count(source: str) -> int:
 
 
 async def _answer(
-    model: EngineSettings, lines: Iterator[Line], total: int | None, results: ResultFile, starts_again: bool
+    registry: ModelRegistry, model: EngineSettings, lines: Iterator[Line], news: "_News", shows_bar: bool
 ) -> None:
-    # One seed for all would give equal prompts equal samples, so each line's own is made from it.
-    defaults = dict(model.defaults)
-    seed = defaults.pop("seed", None)
-    at_once = min(2 * model.max_num_seqs, model.max_queue)  # so that the next is ready when a place is free
-    with loaded_registry(model.model_copy(update={"defaults": defaults})) as registry:
-        if starts_again:  # only now, so that a mistyped model costs no earlier results
-            results.clear()
-        client = local_client(registry, ServerSettings(max_stored_bytes=0))
-        news = _News(results, total)
-        with counting_bar("Answering", total, results.num_done) as advance:
-            async with aclosing(run_lines(client, lines, at_once, seed)) as answers:
-                async for line, result in answers:
-                    results.write(result)
-                    advance()
-                    news.tell(line, result)
+    client = local_client(registry, ServerSettings(max_stored_bytes=0))
+    results = news.results
+    with counting_bar("Answering", news.total, results.num_done) if shows_bar else nullcontext(lambda: None) as advance:
+        async with aclosing(run_lines(client, lines, _at_once(model), model.defaults.get("seed"))) as answers:
+            async for line, result in answers:
+                results.write(result)
+                advance()
+                news.tell(line, result)
 
 
 class _News:
-    """What the terminal hears while a batch runs. Each notice comes once, and only the first few do."""
+    """What the terminal hears while a batch runs. Each notice comes once, and only the first few of a kind do."""
 
-    def __init__(self, results: ResultFile, total: int | None) -> None:
-        self._results = results
-        self._total = total
+    def __init__(self, results: ResultFile, total: int | None, model: str) -> None:
+        self.results = results
+        self.total = total
+        self._model = model
         self._told: set[str] = set()
+        self._num_errors = 0
         self._began = self._latest = time.monotonic()
         self._done_before = results.num_done
 
     def tell(self, line: Line, result: Json) -> None:
-        ignored = (result["response"] or {}).get("ignored_fields", [])
-        notices = {f"line {line.number}: {name} is ignored": name for name in ignored}
-        if result["error"]:
-            notices[f"line {line.number}: {result['error']['message']}"] = line.id
-        for text, key in notices.items():
-            if key not in self._told and len(self._told) < _MOST_NOTICES:
-                self._told.add(key)
-                print(harmless(text), file=sys.stderr)
+        response = result["response"] or {}
+        notices = [f"{name} is ignored" for name in response.get("ignored_fields", [])]
+        asked = (line.body or {}).get("model")
+        if asked and response.get("body", {}).get("model") == self._model != asked:
+            notices.append(f"{self._model} answers in the place of {str(asked)[:200]}")
+        for text in notices:
+            if text not in self._told and len(self._told) < _MOST_NOTICES:
+                self._told.add(text)
+                print(harmless(f"line {line.number}: {text}"), file=sys.stderr)
+        if result["error"] and self._num_errors < _MOST_NOTICES:
+            self._num_errors += 1
+            print(harmless(f"line {line.number}: {result['error']['message']}"), file=sys.stderr)
         if not sys.stderr.isatty() and time.monotonic() - self._latest > _NEWS_SECONDS:
             self._latest = time.monotonic()
             print(self._progress(), file=sys.stderr)
 
     def _progress(self) -> str:
-        done = self._results.num_done
-        if self._total is None:
+        done = self.results.num_done
+        if self.total is None:
             return f"{done} done"
         seconds_for_one = (time.monotonic() - self._began) / (done - self._done_before)
-        return f"{done} of {self._total} done, about {span(seconds_for_one * (self._total - done))} left"
+        return f"{done} of {self.total} done, about {span(seconds_for_one * (self.total - done))} left"

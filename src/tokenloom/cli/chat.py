@@ -52,6 +52,7 @@ def run(arguments: Sequence[str]) -> int:
     settings = sources.build(_ChatSettings)
     set_up_logging("warning", as_json=False)
     models = sources.models()
+    sources.tell_of_idle_flags()
     attaches = not models or bool(settings.url) or sources.is_flag("port")
     with asyncio.Runner() as runner, ExitStack() as stack:
         if attaches:
@@ -92,13 +93,16 @@ def _name_idle(sources: SettingSources) -> None:
 
 
 def _talk(conversation: Conversation, runner: asyncio.Runner, read_line: Callable[[], str]) -> int:
+    """Behind a pipe, nobody may be reading the errors, so there they decide the exit status."""
+    has_failed = False
     while True:
         try:
             runner.run(run_line(conversation, read_line()))
         except (EOFError, Leave):
-            return 0
+            return int(has_failed and not sys.stdin.isatty())
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
         except TokenloomError as error:
+            has_failed = True
             print(harmless(str(error)), file=sys.stderr)

@@ -11,7 +11,8 @@ from tokenloom.cli import foreign_flags as foreign
 from tokenloom.suggestions import did_you_mean
 
 _FLAG = re.compile(r"--?[A-Za-z]")  # and so not a negative number
-_ON_OR_OFF = ("on", "off", "auto", "0", "1", "true", "false")
+_ON_OR_OFF = ("on", "off", "auto", "0", "1", "true", "false", "enabled", "disabled")
+_TAKE_ANY_NAME = ("-a", "-m")
 _SEVERAL = ("served_model_name", "lora", "api_key", "allowed_media_domains")
 _SPECULATIVE_KEYS = {"model": "--draft-model", "num_speculative_tokens": "--max-draft-tokens"}
 
@@ -36,15 +37,19 @@ def sort_arguments(words: Sequence[str], flags: Mapping[str, argparse.Action], t
             names += left
             break
         if _FLAG.match(word):
-            _take_flag(word, left, flags, line, follows_name=bool(names))
+            _take_flag(word, left, flags, line, follows_name=bool(names) or _has_model(line, flags))
         else:
             names.append(word)
-    has_model = any(flags[each.partition("=")[0]].dest == "model" for each in line.arguments)
-    if len(names) > (1 if takes_name and not has_model else 0):
-        line.problems.append("there is an argument too many; repeat a flag for each value")
+    if len(names) > (1 if takes_name and not _has_model(line, flags) else 0):
+        advice = "pipe a message in, or type it" if "--think" in flags else "repeat a flag for each value"
+        line.problems.append(f"there is an argument too many; {advice}")
     elif names:
         line.arguments += ["--", *names]
     return line
+
+
+def _has_model(line: CommandLine, flags: Mapping[str, argparse.Action]) -> bool:
+    return any(flags[each.partition("=")[0]].dest == "model" for each in line.arguments)
 
 
 def _take_flag(
@@ -66,7 +71,7 @@ def _take_flag(
         if flags[flag].dest == "served_model_name" and len(values) > 1:
             line.idle.append(f"{flag} (but for its first name)")
             del values[1:]
-        line.arguments += [f"{flag}={each}" for each in values]
+        line.arguments += [f"{flag}={_lora_pair(each) if flags[flag].dest == 'lora' else each}" for each in values]
         if not values:
             line.problems.append(f"{flag} needs a value")
     elif "--backend" in flags:
@@ -79,8 +84,9 @@ def _take_foreign(
     flag: str, value: str | None, left: deque[str], flags: Mapping[str, argparse.Action], line: CommandLine
 ) -> None:
     stem = flag.partition(".")[0]  # vLLM sets one key of a JSON flag as --flag.key
-    if flag == "--speculative-config":
-        _take_speculative_config("".join(_values(value, left)), line)
+    if stem == "--speculative-config":
+        key, text = flag.partition(".")[2].replace("-", "_"), "".join(_values(value, left))
+        _take_speculative_config(json.dumps({key: text}) if key else text, line)
         return
     is_our_way = flag == "--generation-config" and (value or next(iter(left), None)) == "auto"
     if is_our_way or stem in foreign.IDLE_WITH_VALUE:
@@ -106,20 +112,34 @@ def _take_speculative_config(text: str, line: CommandLine) -> None:
     line.idle += [f"--speculative-config.{key}" for key in config if key not in _SPECULATIVE_KEYS]
 
 
+def _lora_pair(value: str) -> str:
+    """vLLM also takes an adapter as JSON."""
+    try:
+        return "{name}={path}".format(**json.loads(value))
+    except (ValueError, TypeError, KeyError):
+        return value
+
+
 def _refuse(
     flag: str, value: str | None, left: deque[str], flags: Mapping[str, argparse.Action], line: CommandLine
 ) -> None:
     _values(value, left)  # or it would be reported as well
-    advice = f"; use {foreign.COUNTERPARTS[flag]}" if flag in foreign.COUNTERPARTS else did_you_mean(flag, flags)
-    line.problems.append(f"{flag} is not a flag{advice}")
+    known = [*flags, *(foreign.IDLE if "--backend" in flags else ())]
+    advice = f"; use {foreign.COUNTERPARTS[flag]}" if flag in foreign.COUNTERPARTS else did_you_mean(flag, known)
+    problem = "takes only auto" if flag == "--generation-config" else "is not a flag"
+    line.problems.append(f"{flag} {problem}{advice}")
 
 
 def _split(word: str, flags: Mapping[str, argparse.Action]) -> tuple[str, str | None]:
     flag, equals, value = word.partition("=")
     if flag.startswith("--"):
         flag = flag.replace("_", "-")
-    elif flag not in flags and word[:2] in flags and not re.fullmatch(r"[a-z-]*", flag[2:]):  # as in -c4096
-        return word[:2], word[2:]
+    elif flag not in flags and flag not in foreign.IDLE and flag not in foreign.COUNTERPARTS:
+        joined = re.fullmatch(r"(-[A-Za-z]+)(-?\d.*)", word)  # as in -c4096 or -ngl99
+        if joined and (joined[1] in flags or joined[1] in foreign.IDLE):
+            return joined[1], joined[2]
+        if word[:2] in flags and word[:2] in _TAKE_ANY_NAME:
+            return word[:2], word[2:]
     return flag, value if equals else None
 
 

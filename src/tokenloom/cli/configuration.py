@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tokenloom.api.keys import Keys, read_keys
+from tokenloom.api.keys import Keys, read_keys, reread_keys
 from tokenloom.api.settings import ServerSettings
 from tokenloom.cli.flags import Command, SettingSources
 from tokenloom.errors import SetupError, TokenloomError, UsageError
@@ -39,11 +39,13 @@ class Configuration:
     idle_flags: Sequence[str]
 
     @classmethod
-    def read(cls, arguments: Sequence[str]) -> "Configuration":
+    def read(cls, arguments: Sequence[str], earlier: Keys | None = None) -> "Configuration":
+        """Where keys cannot be read, the `earlier` ones stay, if there are any."""
         sources = SettingSources(SERVE, arguments)
         settings = sources.build(ServerSettings)
         catalog = Catalog(tuple(sources.models()), sources.shared(), tuple(settings.models_dir))
-        return cls(arguments, settings, catalog, read_keys(settings), sources.idle_flags)
+        keys = read_keys(settings) if earlier is None else reread_keys(settings, earlier)
+        return cls(arguments, settings, catalog, keys, sources.idle_flags)
 
     def check_models(self, but_for: Collection[str] = ()) -> None:
         """Raises a UsageError with every model that is mistyped. It may ask the hub, and downloads nothing."""
@@ -53,7 +55,8 @@ class Configuration:
             try:
                 check(settings)
             except SetupError as error:
-                problems.append(str(error))
+                is_unclear = len(self.catalog.named) > 1 and not str(error).startswith(settings.model)
+                problems.append(f"{settings.name}: {error}" if is_unclear else str(error))
         for folder in self.catalog.folders:
             check_folder(folder)
         if problems:
@@ -65,27 +68,19 @@ class Configuration:
         Keys and models go apart, so that a mistyped model does not keep a revoked key alive.
         """
         try:
-            fresh = Configuration.read(self.arguments)
+            fresh = Configuration.read(self.arguments, self.keys)
         except TokenloomError as error:
             log.error("The settings stay as they were: %s", error)
-            return self._with_keys_read_again()
+            return replace(self, keys=reread_keys(self.settings, self.keys))
         changed = [name for name, value in fresh.settings if value != getattr(self.settings, name)]
         if fixed := [name for name in changed if name not in _RELOADED]:
             log.warning("These change only with a restart: %s", " ".join(fixed))
-        if self.keys.is_required and not fresh.keys.is_required:
-            log.error("The keys stay as they were: only a restart opens the server to everyone")
-            fresh = replace(fresh, keys=self.keys)
         try:
+            if self.catalog.named and not fresh.catalog.named:  # as when the file is only half written
+                raise SetupError("none is named now, and only a restart serves all that are on disk")
             fresh.check_models(but_for=[each.name for each in fresh.catalog.named if each in self.catalog.named])
         except TokenloomError as error:
             log.error("The models stay as they were: %s", error)
             fresh = replace(fresh, catalog=self.catalog)
         settings = self.settings.model_copy(update={name: getattr(fresh.settings, name) for name in _RELOADED})
         return replace(fresh, settings=settings)
-
-    def _with_keys_read_again(self) -> "Configuration":
-        try:
-            keys = read_keys(self.settings)
-        except TokenloomError:
-            return self
-        return replace(self, keys=keys) if keys.is_required or not self.keys.is_required else self

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,11 @@ class SettingSources:
             self._problems += self._faults(EngineSettings, entry)
         if self._problems:
             raise UsageError(list(dict.fromkeys(self._problems)))
+
+    def tell_of_idle_flags(self) -> None:
+        """For a command that has no log."""
+        if self.idle_flags:
+            print(f"These flags have no effect here: {' '.join(self.idle_flags)}", file=sys.stderr)
 
     def has(self, name: str) -> bool:
         return name in self._values
@@ -160,7 +166,8 @@ class SettingSources:
         try:
             table = tomllib.loads(read_text(path))
         except tomllib.TOMLDecodeError as error:
-            raise SetupError(f"{path} is not valid TOML: {error}") from None
+            advice = "; the file is not YAML, as vLLM's is" if path.suffix in (".yaml", ".yml") else ""
+            raise SetupError(f"{path} is not valid TOML: {error}{advice}") from None
         listed = table.pop("models", [])
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
             raise SetupError(f"{path}: each model needs a [[models]] table")

@@ -1,6 +1,6 @@
 """The flags of llama-server and vLLM that are not ours under another name.
 
-One that could change an answer, or what is exposed, is never passed over.
+One that would have a model compute something else, or would guard what is exposed, is an error and never idle.
 """
 
 
@@ -20,7 +20,7 @@ IDLE_SWITCHES = _flags(
     --enforce-eager --trust-remote-code --enable-lora --enable-expert-parallel -ep --enable-reasoning
     --async-scheduling --disable-custom-all-reduce --disable-log-requests --enable-log-requests
     --no-enable-log-requests --disable-log-stats --disable-uvicorn-access-log --enable-prompt-tokens-details
-    --enable-request-id-headers --enable-sleep-mode --calculate-kv-scales
+    --enable-request-id-headers --enable-sleep-mode --calculate-kv-scales --color -co --no-escape
     """
 )
 IDLE_WITH_VALUE = _flags(
@@ -37,9 +37,12 @@ IDLE_WITH_VALUE = _flags(
     --distributed-executor-backend --compilation-config --attention-backend --guided-decoding-backend
     --structured-outputs-config --max-seq-len-to-capture --scheduling-policy --uvicorn-log-level --max-log-len
     --limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-gb --chat-template-content-format --runner
+    --mm-processor-cache-type --mamba-ssm-cache-dtype --mamba-cache-dtype --optimization-level -O --cuda-graph-sizes
+    --max-cudagraph-capture-size --long-prefill-token-threshold --moe-backend --safetensors-load-strategy
     """
 )
 IDLE_WITH_ON_OR_OFF = _flags("-fa --flash-attn -fit --fit --log-colors")  # older versions have them as switches
+IDLE = IDLE_SWITCHES | IDLE_WITH_VALUE | IDLE_WITH_ON_OR_OFF
 
 # What to use in the place of a flag, whether that is idle or refused.
 COUNTERPARTS = {

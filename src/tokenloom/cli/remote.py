@@ -36,6 +36,8 @@ class RemoteSettings(Settings):
         if not (key.isascii() and key.isprintable()):
             raise SetupError("an API key is printable ASCII")
         with reaching(self.address):
+            if not 0 <= (httpx2.URL(self.address).port or 0) <= 65535:
+                raise httpx2.InvalidURL("there is no such port")
             return httpx2.AsyncClient(
                 base_url=self.address,
                 headers={"Authorization": f"Bearer {key}"} if key else {},

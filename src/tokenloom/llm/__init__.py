@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from types import TracebackType
@@ -22,7 +22,7 @@ from tokenloom.progress import progress_bar
 from tokenloom.serving.inputs import RawPrompt
 from tokenloom.serving.loading import open_loader
 from tokenloom.serving.model import Model
-from tokenloom.serving.program_input import Messages, Pictures, read_conversation
+from tokenloom.serving.program_input import Messages, Pictures, read_conversation, whole_characters
 from tokenloom.serving.retrieval import Retriever
 from tokenloom.serving.settings import EngineSettings
 
@@ -71,6 +71,7 @@ class LLM:
 
         A message may have `images` too, or have them among the parts of its content.
         """
+        messages = _text_or_list(messages, "messages")
         is_one = isinstance(messages, str) or (bool(messages) and isinstance(messages[0], Mapping))
         detail = options.pop("detail", None)
         read = partial(read_conversation, images=images, detail=detail)
@@ -82,7 +83,9 @@ class LLM:
     @overload
     def complete(self, prompt: list[str], schema: Schema | None = None, **options: Any) -> list[Answer]: ...
     def complete(self, prompt: str | list[str], schema: Schema | None = None, **options: Any) -> Answer | list[Answer]:
-        answers = self._run([prompt] if isinstance(prompt, str) else prompt, _raw_prompt, schema, options)
+        answers = self._run(
+            [prompt] if isinstance(prompt, str) else _text_or_list(prompt, "prompt"), _raw_prompt, schema, options
+        )
         return answers[0] if isinstance(prompt, str) else answers
 
     @overload
@@ -185,8 +188,14 @@ class LLM:
         return run.answers
 
 
+def _text_or_list(given: Any, param: str) -> str | list[Any]:
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise RequestError(f"{param} must be a text or a list, not {type(given).__name__}", param)
+    return given if isinstance(given, str) else list(given)
+
+
 def _raw_prompt(prompt: Any) -> RawPrompt:
     is_tokens = isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt)
     if not (isinstance(prompt, str) or is_tokens):
         raise RequestError("a prompt is a text, or a list of token ids inside the list of prompts", "prompt")
-    return RawPrompt(prompt)
+    return RawPrompt(whole_characters(prompt, "prompt") if isinstance(prompt, str) else prompt)

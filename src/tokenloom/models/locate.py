@@ -180,4 +180,4 @@ def _hub_model(model: str, wanted: Wanted) -> Iterator["HubModel"]:
         if "/" in model:
             raise
         # Nearly every name on the hub has an owner, so this one was probably meant for Ollama.
-        raise NotFoundError(f"{error}. {describe_store()}") from None
+        raise type(error)(f"{error}. {describe_store()}") from None

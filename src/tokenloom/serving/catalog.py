@@ -1,6 +1,7 @@
 """Which models a server offers: those that the operator has named, and those that are found on disk."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.serving.settings import MACHINE_SETTINGS, EngineSettings
 
 _USUAL_KEEP_ALIVE = 300.0  # seconds, as in Ollama
+_IMPLIED = re.compile(r"^(hf\.co/|huggingface\.co/|registry\.ollama\.ai/)?(library/)?|:latest$")
 
 
 @dataclass(frozen=True)
@@ -92,4 +94,4 @@ def listing_for(settings: EngineSettings) -> Listing:
 
 def plain_name(name: str) -> str:
     """Names that are equal in this form mean one model, as they do to Ollama."""
-    return name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
+    return _IMPLIED.sub("", name.lower())

@@ -47,7 +47,8 @@ def options_in(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
     except RequestError as error:
         raise SetupError(f"{source}: {error}") from None
     if unknown := body.ignored():
-        raise SetupError(f"{source}: {unknown[0]} is not an option{did_you_mean(unknown[0], body.names_asked_for)}")
+        advice = "; use --max-model-len" if unknown[0] == "num_ctx" else did_you_mean(unknown[0], body.names_asked_for)
+        raise SetupError(f"{source}: {unknown[0]} is not an option{advice}")
     return {name: getattr(options, name) for name in options.model_fields_set}
 
 
@@ -62,7 +63,7 @@ def suggesting_models(typed: str) -> Iterator[None]:
         with suppress(OSError):
             beside = os.scandir(os.path.expanduser(folder) or ".")
             names += [os.path.join(folder, each.name) for each in beside if each.is_dir() or ".gguf" in each.name]
-        raise NotFoundError(f"{error}{did_you_mean(typed, names)}") from None
+        raise type(error)(f"{error}{did_you_mean(typed, names)}") from None
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class ModelDirectory:
         listed = []
         for listing in listings:
             entry = earlier.get(listing.settings.name)
-            if entry is None or entry.listing.settings.model_dump() != listing.settings.model_dump():
+            if entry is None or _how_it_loads(entry.listing) != _how_it_loads(listing):
                 entry = Residence(listing, listing.task)
             entry.listing = listing
             listed.append(entry)
@@ -103,3 +103,7 @@ class ModelDirectory:
         self._spellings = {}
         for spelling, name in (*((name, name) for name in self._by_name), *aliases):
             self._spellings.setdefault(plain_name(spelling), name)
+
+
+def _how_it_loads(listing: Listing) -> object:
+    return listing.settings.model_dump(exclude={"keep_alive"})

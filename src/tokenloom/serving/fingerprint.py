@@ -21,6 +21,8 @@ _LIBRARIES = ("gguf", "jinja2", "llguidance", "numpy", "regex", "tokenizers")
 # Threads, kernels, batch and cache sizes and drafts are left out, since they change no bit on the native backend.
 _SETTINGS = {"max_output_tokens", "max_total_logprobs", "tool_call_parser", "reasoning_parser", "defaults"}
 _SETTINGS |= {"image_max_tokens"}
+_OF_A_JOB = {"quantization", "chat_template", "tool_call_parser", "reasoning_parser", "logits_processor", "defaults"}
+_OF_A_JOB |= {"lora", "kv_cache_dtype", "cache_type_k", "cache_type_v", "max_output_tokens", "image_max_tokens"}
 
 
 def system_fingerprint(
@@ -48,6 +50,12 @@ def system_fingerprint(
     }
     # LLM's defaults may hold Python objects, such as a processor.
     return "fp_" + hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:16]
+
+
+def job_identity(digests: Sequence[str], settings: EngineSettings) -> str:
+    """The model and what is asked of it, by which a batch is resumed. A new release or context leaves it alone."""
+    chosen = settings.model_dump(include=_OF_A_JOB, exclude_defaults=True)
+    return json.dumps([digests, chosen], sort_keys=True, default=repr)
 
 
 def page_identity(checkpoint: Checkpoint, digests: Sequence[str], loras: Sequence[LoraAdapter], traits: Traits) -> str:

@@ -74,6 +74,11 @@ def open_loader(settings: EngineSettings) -> "ModelLoader | RetrievalLoader":
     return ModelLoader(settings, checkpoint, processors, operators)
 
 
+def weight_digests(settings: EngineSettings) -> list[str]:
+    """Of a model that has been loaded, so that they are remembered and nothing is downloaded."""
+    return [remembered_digest(file, weight_folder(settings)) for file in _open_model(settings).files]
+
+
 def check_runnable(settings: EngineSettings, checkpoint: Checkpoint) -> None:
     """Raises if the model cannot run here. It needs only the files' headers, so it can come before a download."""
     if (task := _task(checkpoint, settings)) == "generate":

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,11 @@ def read_conversation(messages: str | Messages, images: Pictures = None, detail:
 
     As in transformers, the images fill any parts that have only their type. The rest go into the user's last message.
     """
-    if not isinstance(messages, Iterable) or (
-        isinstance(messages, list) and any(isinstance(item, str) for item in messages)
-    ):
-        raise RequestError("a conversation is a text, or a list of messages", "messages")
-    listed: list[dict[str, Any]] = (
-        [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(item) for item in messages]
-    )
+    given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    try:
+        listed: list[dict[str, Any]] = [dict(item) for item in given]
+    except (TypeError, ValueError):
+        raise RequestError("a conversation is a text, or a list of messages", "messages") from None
     left = _as_list(images)
     for message in listed:
         if isinstance(message.get("content"), list):
@@ -47,11 +45,22 @@ def read_conversation(messages: str | Messages, images: Pictures = None, detail:
             raise RequestError("images need a user's message to go with", "images")
         listed[users[-1]] = _with_parts(listed[users[-1]], left)
     read = read_messages(Body({"messages": listed}))
+    for message in read:
+        whole_characters(message["content"], "messages")
     for image in (image for message in read for image in message.get("images", ())):
         image["source"] = _source(image["source"], image["param"])
         if detail is not None and image["detail"] == "auto":
             image["detail"] = checked_detail(detail, "detail")
     return Conversation(read)
+
+
+def whole_characters(text: str, param: str) -> str:
+    """A Python string can hold what no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{param} has half of a surrogate pair, which is no character", param) from None
+    return text
 
 
 def _with_parts(message: dict[str, Any], images: Pictures) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Literal
 
 from tokenloom.backends.runtime import current_runtime
@@ -31,7 +31,7 @@ Health = Literal["ok", "loading", "stalled", "failed"]
 class ModelRegistry:
     """Apart from `preload` and `close`, it is used on one event loop. Only listed names reach the disk or the network.
 
-    A request waits only for its own model, and what happens to one model leaves the others as they are.
+    A request for a loaded model waits for no other, and a model's failure leaves the others as they are.
     """
 
     def __init__(self, catalog: Catalog, max_loaded: int) -> None:
@@ -170,8 +170,10 @@ class ModelRegistry:
         try:
             # First, so that a broken one evicts nothing.
             loader = await asyncio.to_thread(open_loader, entry.listing.settings)
-            async with self._one_load_at_a_time:
-                if not await self._make_room(entry, loader.weight_bytes, loader.task == "generate"):
+            # A model that embeds takes no place, so if it fits it need not wait for a chat model to drain or load.
+            needs_turn = loader.task == "generate" or not current_runtime().memory.fits(loader.weight_bytes)
+            async with self._one_load_at_a_time if needs_turn else nullcontext():
+                if needs_turn and not await self._make_room(entry, loader.weight_bytes, loader.task == "generate"):
                     entry.state = ModelState.LISTED
                     return "nobody waits for the model any more"
                 model: Loaded = await asyncio.to_thread(lambda: loader.load())
@@ -210,6 +212,8 @@ class ModelRegistry:
                     need = "place (see --max-loaded-models)" if are_too_many else "memory"
                     self._unload(victim, f"since {newcomer.name} needs its {need}")
                 else:
+                    if victim.state is not ModelState.DRAINING:
+                        log.info("%s waits for the open requests of %s to end", newcomer.name, victim.name)
                     for entry in resident:
                         entry.state = ModelState.DRAINING if entry is victim else ModelState.READY
                     self._wake_waiters()

@@ -14,8 +14,6 @@ from tokenloom.serving.retrieval import Retriever
 
 Loaded = Model | Retriever
 
-_OPERATOR = object()
-
 
 class ModelState(enum.StrEnum):
     """Where a listed model is. /v1/models shows it."""
@@ -32,7 +30,7 @@ class KeepAlive:
     """A request's wish for how long its model stays after its last use."""
 
     owner: Hashable = None
-    seconds: float | None = None  # None for the model's own setting
+    seconds: float | None = None  # None for what its key asked for before, or else the model's own setting
     overrules: bool = False  # an admin's takes the place of everyone's
 
 
@@ -49,7 +47,8 @@ class Residence:
     is_retired: bool = False  # it is no longer listed, and goes once its open requests have ended
     users: int = 0  # requests that wait for it, or are being prepared for it
     last_used: float = 0.0
-    _wishes: dict[Hashable, float] = field(default_factory=dict)  # each key's latest `keep_alive`
+    _wishes: dict[Hashable, float | None] = field(default_factory=dict)  # each key's latest `keep_alive`
+    _is_overruled: bool = False  # an admin's wish has taken the place of the model's own setting
 
     @property
     def name(self) -> str:
@@ -66,7 +65,11 @@ class Residence:
     @property
     def keep_alive(self) -> float:
         """The longest that anyone has asked for, so no client can unload what another wants kept."""
-        return 0.0 if self.is_retired else max(self._wishes.values(), default=self.listing.keep_alive)
+        own = self.listing.keep_alive
+        wishes = [own if seconds is None else seconds for seconds in self._wishes.values()]
+        if self.listing.is_named and not self._is_overruled:
+            wishes.append(own)
+        return 0.0 if self.is_retired else max(wishes, default=own)
 
     @property
     def seconds_left(self) -> float:
@@ -79,12 +82,13 @@ class Residence:
         return self.model is not None and self.keep_alive < math.inf
 
     def note_wish(self, wish: KeepAlive) -> None:
-        if wish.overrules and wish.seconds is not None:
+        if wish.seconds is None:
+            self._wishes.setdefault(wish.owner, None)
+        elif wish.overrules:
             self._wishes = {wish.owner: wish.seconds}
-            return
-        if self.listing.is_named and not self._wishes:
-            self._wishes[_OPERATOR] = self.listing.keep_alive
-        self._wishes[wish.owner] = self.listing.keep_alive if wish.seconds is None else wish.seconds
+            self._is_overruled = True
+        else:
+            self._wishes[wish.owner] = wish.seconds
 
     def enter(self, model: Loaded) -> None:
         self.model = model
@@ -97,7 +101,12 @@ class Residence:
         self.state = state
         self.has_failed |= state is ModelState.FAILED
         self._wishes = {}
+        self._is_overruled = False
 
-    def unloading_order(self) -> tuple[bool, bool, bool, float]:
-        """Idle ones first, and last those that may never drain. A model that has begun to drain goes on with it."""
-        return not self.can_unload, self.has_stalled_reader, self.state is not ModelState.DRAINING, self.last_used
+    def unloading_order(self) -> tuple[bool, bool, bool, bool, float]:
+        """Idle ones first, and last those that may never drain. A model that has begun to drain goes on with it.
+
+        Among equals, one that is to stay for ever comes after one that would have gone anyway.
+        """
+        is_ready = self.state is not ModelState.DRAINING
+        return not self.can_unload, self.has_stalled_reader, is_ready, not self.may_expire, self.last_used

@@ -12,6 +12,7 @@ from tokenloom.engine.retrieval_loop import RetrievalEngine
 from tokenloom.errors import EngineError, RequestError
 from tokenloom.models.retrieval.pipeline import Task
 from tokenloom.options import Body
+from tokenloom.serving.program_input import whole_characters
 from tokenloom.serving.settings import EngineSettings
 
 _LONGEST_TEXT = 1 << 18  # characters, or 16 for each token of the context if that is more
@@ -89,11 +90,7 @@ class Retriever:
         if len(text) > (most := max(_LONGEST_TEXT, 16 * self.context)) and options.cut_at is None:
             message = f"{param} has {len(text)} characters, and the limit is {most}; send truncate: true to cut it"
             raise RequestError(message, param, "context_length_exceeded")
-        try:
-            text[:most].encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{param} has half of a surrogate pair, which is no character", param) from None
-        return text[:most]
+        return whole_characters(text[:most], param)
 
     def _bad_length(self, num_tokens: int, param: str, is_pair: bool) -> RequestError:
         if num_tokens == 0:
@@ -124,11 +121,13 @@ class Retriever:
         truncates = body.take("truncate")
         if str(truncates).upper() in ("START", "LEFT"):
             raise RequestError("truncate: only the end of a text can be cut", "truncate")
+        if str(truncates).upper() not in ("END", "RIGHT", "NONE") and truncates not in (True, False):
+            raise RequestError("truncate must be true or false", "truncate")
         count = body.optional("truncate_prompt_tokens", int)  # vLLM's; -1 is the model's own limit
         if count is True or count == -1:
             return self.context
         if not count:
-            return self.context if truncates and truncates != "NONE" else None
+            return self.context if truncates and str(truncates).upper() != "NONE" else None
         if count < self._traits.min_tokens:
             message = f"truncate_prompt_tokens must be -1, or at least {self._traits.min_tokens}"
             raise RequestError(message, "truncate_prompt_tokens")

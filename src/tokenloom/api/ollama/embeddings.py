@@ -34,6 +34,8 @@ async def _embed(call: Call, body: Body, texts: list[str], param: str) -> tuple[
     body.inner("options")  # none of them acts here, so each is named as ignored
     if not texts:
         async with call.retriever(body, "embed") as model:
+            model.read_options(body)
+            call.report_ignored(call.check_unread(body))
             return model.name, [], 0
     name, vectors, tokens = await retrieve(call, body, texts, None, param)
     return name, await call.in_writer_thread(vectors.tolist), tokens

@@ -8,14 +8,17 @@ from tokenloom.api.admin import unload
 from tokenloom.api.bodies import Json
 from tokenloom.api.errors import HttpError
 from tokenloom.api.ollama.adapters import now
+from tokenloom.api.ollama.reading import check_context
 from tokenloom.api.service import Call, read_keep_alive
 from tokenloom.cancellation import Abandoned
 from tokenloom.errors import NotFoundError, SetupError
+from tokenloom.models.hub.errors import HubUnreachableError
 from tokenloom.options import Body
+from tokenloom.options.reading import SPELLINGS
 from tokenloom.serving.pulling import pull
 
 _PROGRESS_SECONDS = 0.25
-_ABOUT_AN_ANSWER = ("stream", "options", "format", "think", "tools", "system", "raw", "context", "truncate", "shift")
+_ABOUT_AN_ANSWER = ("stream", "format", "think", "tools", "system", "raw", "context", "truncate", "shift")
 
 
 async def chat_without_messages(call: Call, body: Body) -> Json | None:
@@ -34,9 +37,13 @@ async def _load_or_unload(call: Call, body: Body) -> Json:
     """Loading needs no admin, since any request for an answer would do the same."""
     body.accept(_ABOUT_AN_ANSWER)
     if read_keep_alive(body) == 0:
+        body.accept(["options"])
         name, reason = await unload(call, body), "unload"
     else:
         async with call.any_model(body) as model:
+            options = body.inner("options")
+            options.accept(name for spellings in SPELLINGS.values() for name in spellings.names)
+            check_context(options, model.context)
             call.report_ignored(call.check_unread(body))
             name, reason = model.name, "load"
     return {"model": name, "created_at": now(), "done": True, "done_reason": reason}
@@ -92,6 +99,11 @@ async def _download(call: Call, name: str) -> AsyncIterator[Json]:
             if not (work.done() and work.exception()):
                 yield latest
         stored = work.result()
+    except HubUnreachableError as error:
+        if listing is None or listing.stored is None:
+            raise HttpError(502, str(error), "model") from None
+        yield {"status": "the hub cannot be reached, so the copy that is here stays"}
+        return
     except SetupError as error:
         raise HttpError(404 if isinstance(error, NotFoundError) else 400, str(error), "model") from None
     finally:

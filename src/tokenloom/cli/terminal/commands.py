@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokenloom.cli.terminal.conversation import Conversation
 from tokenloom.cli.terminal.display import aside
 from tokenloom.errors import RequestError
+from tokenloom.options.reading import SPELLINGS
 from tokenloom.serving.checks import options_in
 from tokenloom.suggestions import did_you_mean
 
@@ -67,16 +68,22 @@ async def _think(chat: Conversation, rest: str) -> None:
 
 
 async def _set(chat: Conversation, rest: str) -> None:
-    name, _, text = rest.removeprefix("parameter ").partition(" ")  # as Ollama spells it
-    if name and not text.strip():
-        chat.options.pop(name, None)
-    elif name:
+    words = re.split(r"[\s=]+", rest.removeprefix("parameter "), maxsplit=1)  # that word is Ollama's
+    name, text = words[0], "".join(words[1:])
+    if name in ("think", "nothink") and not text:
+        await _think(chat, "on" if name == "think" else "off")
+        return
+    if name:
+        if name in SPELLINGS["n"].names or not (text or name in chat.options):
+            raise RequestError(f"{name} cannot be set here" if text else f"{name} is not set; /set takes a value too")
         try:
             value = json.loads(text)
         except ValueError:
-            value = text.strip()
+            value = text
         options_in({name: value}, "/set")
-        chat.options[name] = value
+        same = next((spellings.names for spellings in SPELLINGS.values() if name in spellings.names), (name,))
+        chat.options = {key: each for key, each in chat.options.items() if key not in same}
+        chat.options |= {name: value} if text else {}
     aside(", ".join(f"{key} = {json.dumps(value)}" for key, value in chat.options.items()) or "No option is set.")
 
 
@@ -115,21 +122,33 @@ COMMANDS = {
     "/image": _Command(_image, "FILE", "Add an image to the next message"),
     "/model": _Command(_model, "[NAME]", "Show the models, or go on with another"),
     "/bye": _Command(_leave, "", "Leave"),
+    "/load": _Command(_model),
     "/?": _Command(_help),
     "/exit": _Command(_leave),
     "/quit": _Command(_leave),
 }
-_FOR_THE_MODEL = ("/no_think",)  # some templates read it in a message
+_OF_OLLAMA = ("/show", "/save")
 
 
 async def run_line(chat: Conversation, text: str) -> None:
+    """A line that begins with a space is never a command."""
     word, *rest = text.split(maxsplit=1) or [""]
-    if word in COMMANDS:
+    if text.startswith(" /"):
+        await chat.say(text[1:])
+    elif word in COMMANDS:
         await COMMANDS[word].run(chat, "".join(rest).strip())
-    elif re.fullmatch(r"/[a-z_]+", word) and not rest and word not in _FOR_THE_MODEL:
-        raise RequestError(f"{word} is not a command{did_you_mean(word, COMMANDS) or '; /help lists them'}")
+    elif _is_meant_as_command(word):
+        raise RequestError(
+            f"{word} is not a command{did_you_mean(word, COMMANDS) or '; a space before it sends it as text'}"
+        )
     elif word:
         await chat.say(_with_images_attached(chat, text))
+
+
+def _is_meant_as_command(word: str) -> bool:
+    """And so not as the start of a sentence, such as one about /tmp."""
+    is_near = word in _OF_OLLAMA or bool(did_you_mean(word, COMMANDS))
+    return is_near and bool(re.fullmatch("/[a-z]+", word))
 
 
 def _with_images_attached(chat: Conversation, text: str) -> str:

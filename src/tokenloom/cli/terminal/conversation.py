@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 import httpx2
+from PIL import Image
 
 from tokenloom.api.bodies import Json
 from tokenloom.cli.remote import check_status, reaching
@@ -50,9 +51,10 @@ class Conversation:
         try:
             if path.stat().st_size > _LARGEST_IMAGE or not path.is_file():
                 raise RequestError(f"{path} is not an image's file, or is too large")
-            data = base64.b64encode(path.read_bytes()).decode()
-        except OSError as error:
-            raise RequestError(f"cannot read {path}: {error.strerror}") from None
+            with Image.open(path):  # or the message that goes with it would be refused too
+                data = base64.b64encode(path.read_bytes()).decode()
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         self.images.append({"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}})
 
     async def say(self, text: str) -> None:

@@ -69,9 +69,8 @@ class AnswerDisplay:
             prompt = (
                 f"{timings['prompt_n']} at {timings['prompt_per_second']:.0f}/s, {timings.get('cache_n', 0)} cached"
             )
-            aside(
-                f"[{timings['predicted_n']} tokens, {timings['predicted_per_second']:.1f} tokens/s; prompt: {prompt}]"
-            )
+            rate = f", {timings['predicted_per_second']:.1f} tokens/s" if timings["predicted_per_second"] else ""
+            aside(f"[{timings['predicted_n']} tokens{rate}; prompt: {prompt}]")
         if self.text or self.thinking:
             print(flush=True)
 

@@ -1,5 +1,6 @@
 """Reading what the user types."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +18,8 @@ _FENCE = '"""'
 def line_reader(commands: Collection[str], keeps_history: bool) -> Callable[[], str]:
     """Its function gives one message or command, and raises EOFError at the end. From a pipe, each line is one."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="replace")
         return lambda: _fenced(lambda: input().lstrip("\ufeff").rstrip("\r"))
     session: PromptSession[str] = PromptSession(
         "> ",

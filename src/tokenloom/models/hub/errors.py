@@ -40,7 +40,7 @@ def hub_errors(shown: str, model: HubName) -> Iterator[None]:
             f"{shown}: no such folder, nor all of it in the cache, and HF_HUB_OFFLINE is set"
         ) from None
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
-        cause = first_line(error, 200).rstrip(".") or type(error).__name__
+        cause = first_line(error, 200).rstrip(".").removesuffix(": None") or type(error).__name__
         is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
             403,
             404,

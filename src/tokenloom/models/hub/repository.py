@@ -5,14 +5,13 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from tokenloom.errors import SetupError, TooLargeError
 from tokenloom.files import read_json
@@ -21,7 +20,7 @@ from tokenloom.models.file_names import PART, all_parts, choose_gguf, gguf_model
 from tokenloom.models.folder import INDEX, SMALL_FILES, list_tensors, read_folder, weight_names
 from tokenloom.models.hub.errors import NotOnHubError, hub_errors, other_branches
 from tokenloom.models.hub.names import HubName
-from tokenloom.models.hub.progress import DownloadProgress, reporting_bars
+from tokenloom.models.hub.progress import DownloadProgress, watched
 from tokenloom.models.hub.remote_file import RemoteFile
 from tokenloom.models.weight_file import WeightFile
 
@@ -240,14 +239,18 @@ class HubModel:
             )
         is_long = size > 0 and any(file.endswith((".gguf", ".safetensors")) for file in names)
         title = PART.sub("", names[-1])
-        bars = reporting_bars(title, size, self._progress) if is_long and self._progress else None
-        if is_long:
-            log.info("Downloading %s from %s, %.1f GB", title, name.repository, size / 1e9)
         patterns = [glob.escape(file) for file in names]
-        with nullcontext() if is_long else disable_progress_bars():
-            return Path(
-                hub.snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns, tqdm_class=bars)
+
+        def download(bars: type[tqdm] | None = None) -> str:
+            return hub.snapshot_download(
+                name.repository, revision=name.revision, allow_patterns=patterns, tqdm_class=bars
             )
+
+        if not is_long:
+            with disable_progress_bars():
+                return Path(download())
+        log.info("Downloading %s from %s, %.1f GB", title, name.repository, size / 1e9)
+        return Path(watched(download, title, size, self._progress))
 
 
 def _files_in(snapshot: Path) -> list[str]:

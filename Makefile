@@ -65,20 +65,25 @@ test-clang: test-host
 	$(call self_test,clang,$(RELEASE) -DCMAKE_CXX_COMPILER=clang++)
 	$(call same_bits,clang)
 
-# Needs Debian's g++-mingw-w64-x86-64-posix, wine and wine64.
-test-windows: test-host
-	$(call self_test,windows,$(RELEASE) -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix -DCMAKE_EXE_LINKER_FLAGS=-static,WINEPREFIX=$(abspath build/wine) WINEDEBUG=-all wine,.exe)
+# Zig brings clang, and the headers of Windows and macOS. MinGW's GCC would not do: its fmaf rounds wrongly.
+ZIG := $(abspath build/zig)
+WITH_ZIG := $(RELEASE) -DCMAKE_CXX_COMPILER=$(ZIG)/c++ -DCMAKE_AR=$(ZIG)/ar -DCMAKE_RANLIB=$(ZIG)/ranlib
+export ZIG_PYTHON := $(abspath $(BIN))/python
+$(ZIG): | $(VENV)/packaging-installed
+	mkdir -p $@
+	for tool in c++ ar ranlib; do ln -sf $(abspath .ci/zig) $@/$$tool; done
+
+# Needs Debian's wine and wine64.
+test-windows: export ZIG_TARGET := x86_64-windows-gnu
+test-windows: test-host $(ZIG)
+	$(call self_test,windows,$(WITH_ZIG) -DCMAKE_SYSTEM_NAME=Windows,WINEPREFIX=$(abspath build/wine) WINEDEBUG=-all wine,.exe)
 	$(call same_bits,windows)
 
-# Zig brings clang and macOS's headers. Nothing here can run what it builds. MACOS=x86_64 is for Intel.
+# Nothing here can run what it builds. MACOS=x86_64 is for Intel.
 MACOS ?= aarch64
-ZIG := $(abspath build/zig)
-build-macos: export ZIG_PYTHON := $(abspath $(BIN))/python
 build-macos: export ZIG_TARGET := $(MACOS)-macos
-build-macos: $(VENV)/packaging-installed
-	mkdir -p $(ZIG)
-	for tool in c++ ar ranlib; do ln -sf $(abspath .ci/zig) $(ZIG)/$$tool; done
-	$(call build_self_test,macos-$(MACOS),$(RELEASE) -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_CXX_COMPILER=$(ZIG)/c++ -DCMAKE_AR=$(ZIG)/ar -DCMAKE_RANLIB=$(ZIG)/ranlib -DCMAKE_INSTALL_NAME_TOOL=false)
+build-macos: $(ZIG)
+	$(call build_self_test,macos-$(MACOS),$(WITH_ZIG) -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_INSTALL_NAME_TOOL=false)
 
 # setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.
 test-sanitizers:

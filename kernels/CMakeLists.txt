@@ -1,5 +1,9 @@
 option(TOKENLOOM_WERROR "Treat compiler warnings as errors" OFF)
 
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  message(FATAL_ERROR "MinGW's GCC gives wrong bits, since its fmaf rounds wrongly. Use MSVC or clang.")
+endif()
+
 add_library(tokenloom_kernels STATIC
   attention.cpp attention_plan.cpp cache.cpp cpu.cpp dispatch.cpp experts.cpp linear.cpp lora.cpp memory.cpp
   operand.cpp portable_math.cpp program.cpp recurrence.cpp router.cpp row_operations.cpp sampling.cpp
@@ -52,9 +56,6 @@ endfunction()
 
 if(TOKENLOOM_X86)
   target_compile_definitions(tokenloom_kernels PRIVATE TOKENLOOM_X86)
-  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # it spills wide vectors to a stack that it has not aligned
-    target_compile_options(tokenloom_kernels PRIVATE -Wa,-muse-unaligned-vector-move)
-  endif()
   if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     add_instruction_set(avx2 "/arch:AVX2")
     add_newer_instruction_set(avx_vnni "/arch:AVX2" TOKENLOOM_AVX_VNNI)

@@ -83,7 +83,7 @@ test-windows: test-host $(ZIG)
 MACOS ?= aarch64
 build-macos: export ZIG_TARGET := $(MACOS)-macos
 build-macos: $(ZIG)
-	$(call build_self_test,macos-$(MACOS),$(WITH_ZIG) -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_INSTALL_NAME_TOOL=false)
+	$(call build_self_test,macos-$(MACOS),$(WITH_ZIG) -DCMAKE_SYSTEM_NAME=Darwin)
 
 # setarch turns off address randomization, which ThreadSanitizer cannot live with on recent kernels.
 test-sanitizers:

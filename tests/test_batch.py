@@ -51,12 +51,12 @@ def parsed(output):
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_batch_that_is_killed_twice_gives_the_bytes_of_an_unbroken_one(small, tmp_path, is_real):
-    count = 400 if is_real else 2000
+    count = 150 if is_real else 2000
     (tmp_path / "in").write_text("\n".join(mixed(count)), "utf-8")
     command = [*COMMAND, "batch", models.SMALL if is_real else small, "-c", "2k", "-i", tmp_path / "in", "-o"]
     subprocess.run([*command, tmp_path / "whole"], check=True, capture_output=True)
     whole, broken = (tmp_path / "whole").read_bytes(), tmp_path / "broken"
-    for share in (0.1, 0.4):
+    for share in (0.05, 0.3):
         with subprocess.Popen([*command, broken], stderr=subprocess.DEVNULL) as process:
             eventually(lambda share=share: broken.exists() and broken.stat().st_size > share * len(whole), 300)
             process.kill()

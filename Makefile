@@ -97,7 +97,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml CMakeLists.txt kernels/CMakeLists.txt $(KERNELS)
-	@echo "Installing Tokenloom and building its kernels. This takes a minute or two."
+	@echo "Installing Tokenloom and building its kernels. This takes a few minutes."
 	$(EDITABLE) .
 	@touch $@
 

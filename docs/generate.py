@@ -31,6 +31,8 @@ def lines() -> Iterator[str]:
         "They work on every generating route that can carry their result; elsewhere they are refused or named in\n"
         "`X-Ignored-Fields`. A request's value beats `--defaults`, which beats the model's `generation_config.json`.\n"
         '`null`, `""` and `[]` leave an option unset. Of several spellings, OpenAI\'s wins.\n'
+        "Every route also takes [`keep_alive`](on-demand.md#loading-and-unloading), and a stream\n"
+        "[`return_progress` and `timings_per_token`](clients.md#timings-and-progress).\n"
     )
     yield "| Option | Also | Default | Range | Meaning |\n|---|---|---|---|---|"
     for name, info in Options.model_fields.items():
@@ -40,6 +42,7 @@ def lines() -> Iterator[str]:
         yield f"| `{shown}` | {code(others)} | {default} | {bounds(info)} | {info.description} |"
     yield "\n## Flags\n"
     yield (
+        "These are the flags of `tokenloom serve`; `--help` has those of the other commands.\n"
         "`--max-model-len` is also `TOKENLOOM_MAX_MODEL_LEN`, and `max_model_len` in a `--config` TOML file.\n"
         "A flag beats the environment, which beats the file. `--no-` turns a switch off.\n"
     )

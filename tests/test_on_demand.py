@@ -275,6 +275,10 @@ def test_standing_in_for_ollama_with_real_models(capsys):
         url = re.search(r" and (http://\S+)", client.log.read_text())[1]
         assert httpx.get(url, trust_env=False).text == "Ollama is running"
         assert httpx.get(url, headers={"Accept": "text/html"}, trust_env=False).text.startswith("<!doctype")
+        origins = ("http://localhost:3000", "app://obsidian.md", "http://localhost.example", "null")
+        asked = [client.http.get("/api/ps", headers={"Origin": origin}) for origin in origins]
+        assert [each.status_code for each in asked] == [200, 200, 403, 403]
+        assert asked[1].headers["access-control-allow-origin"] == origins[1]
         sdk = ollama.Client(url, trust_env=False)
         assert "vision" in sdk.show(seer).capabilities and sdk.show(embedder).capabilities == ["embedding"]
         assert not sdk.ps().models

@@ -1,6 +1,7 @@
 """Who may use the server."""
 
 import ipaddress
+import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -15,6 +16,9 @@ from tokenloom.api.request_metrics import error_facts, log_facts
 from tokenloom.api.settings import ServerSettings
 
 _EXPOSED_HEADERS = ["X-Ignored-Fields", "X-Request-Id", "X-System-Fingerprint", "Retry-After"]
+# Ollama lets in pages that this machine serves, and desktop applications. Its clients count on that.
+_OLLAMA_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(app|tauri|vscode-webview|vscode-file)://.*"
+_DOCKER_HOST = "host.docker.internal"
 
 
 def _is_playground(path: str) -> bool:
@@ -40,9 +44,15 @@ class Access:
         self._settings = settings
         self._app = app
         self._entrance: ASGIApp = self._check
-        if settings.cors_origins:
-            origins = settings.cors_origins
-            self._entrance = CORSMiddleware(self._check, origins, ["*"], ["*"], expose_headers=_EXPOSED_HEADERS)
+        if settings.cors_origins or settings.ollama:
+            self._entrance = CORSMiddleware(
+                self._check,
+                settings.cors_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_origin_regex=_OLLAMA_ORIGINS if settings.ollama else None,
+                expose_headers=_EXPOSED_HEADERS,
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._entrance if scope["type"] == "http" else self._app)(scope, receive, send)
@@ -75,6 +85,8 @@ class Access:
             return None
         if {origin, "*"} & set(self._settings.cors_origins):
             return None
+        if self._settings.ollama and re.fullmatch(_OLLAMA_ORIGINS, origin):
+            return None
         return HttpError(403, f"a page from {origin[:100]} needs --cors-origins", code="origin_not_allowed")
 
     def _foreign_host(self, headers: Headers) -> HttpError | None:
@@ -85,6 +97,7 @@ class Access:
             name = urlsplit(f"//{host}").hostname or "localhost"
         except ValueError:
             name = host
-        if is_loopback(settings.host) and not is_loopback(name) and name not in ("0.0.0.0", *settings.allowed_hosts):
+        allowed = ["0.0.0.0", *settings.allowed_hosts, *([_DOCKER_HOST] if settings.ollama else [])]
+        if is_loopback(settings.host) and not is_loopback(name) and name not in allowed:
             return HttpError(403, "this host name needs --allowed-hosts, or an API key", code="host_not_allowed")
         return None

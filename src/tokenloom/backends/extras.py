@@ -9,7 +9,7 @@ from tokenloom.errors import SetupError
 
 def require_extra(extra: str, purpose: str) -> None:
     """Raises unless all that pyproject.toml lists for this extra is installed."""
-    install = f"pip install 'tokenloom[{extra}]'"
+    install = f"install tokenloom[{extra}], with pip install '.[{extra}]' in its source folder"
     for requirement in _requirements_of(extra):
         try:
             version = metadata.version(requirement.name)

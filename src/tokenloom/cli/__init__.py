@@ -12,10 +12,10 @@ from tokenloom.suggestions import did_you_mean
 # Each one's module, which is imported only when it is used; its function there; and what it does.
 _COMMANDS = {
     "serve": ("serve", "run", "serve a model, or all that are on disk, over OpenAI's, Anthropic's and Ollama's APIs"),
-    "chat": ("chat", "run", "talk to a model in the terminal"),
+    "chat": ("chat", "run", "talk to a model in the terminal (also: run)"),
     "batch": ("batch", "run", "answer a file of requests"),
     "pull": ("on_disk", "pull", "download a model"),
-    "list": ("on_disk", "list_models", "show the models that are on disk"),
+    "list": ("on_disk", "list_models", "show the models that are on disk (also: ls)"),
     "rm": ("on_disk", "remove", "delete a downloaded model"),
     "ps": ("in_memory", "show_loaded", "show the models that a server has in memory"),
     "stop": ("in_memory", "unload", "have a server unload a model"),

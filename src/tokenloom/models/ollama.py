@@ -69,7 +69,7 @@ def describe_store() -> str:
         return f"Ollama's store does not have it either, only {', '.join(listed)[:400]}"
     if os.path.exists(_SERVICE_HOME) and not os.access(_SERVICE_HOME, os.X_OK):
         return f"Ollama's store in {_SERVICE_HOME} may have it, but can be read only by the group ollama"
-    return "Ollama's store does not have it either; `ollama pull` gets a model of its library"
+    return "Ollama's store does not have it either. Only Ollama downloads from its library; the hub has OWNER/NAME"
 
 
 def read_ollama(name: str, manifest_path: Path, needs_template: bool) -> Checkpoint:

@@ -142,7 +142,7 @@ def _plan_native(
 def _smaller_way(graph: Graph, checkpoint: Checkpoint, refused_bytes: int, room: int) -> str:
     """The most accurate way to make the weights fit, if there is one."""
     if checkpoint.is_gguf and _file_bytes(checkpoint) <= room < refused_bytes:
-        return "--backend llamacpp runs it at the size of its file, after pip install 'tokenloom[llamacpp]'"
+        return "--backend llamacpp runs it at the size of its file, once tokenloom[llamacpp] is installed"
     for quantization in ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0"):
         if (size := packed_bytes(choose_formats(graph, quantization))) <= room < refused_bytes:
             return f"with --quantization {quantization} its weights take {size / 1e9:.1f} GB"

@@ -44,9 +44,8 @@ class Conversation:
         names = [card["id"] for card in cards]
         ready = [card["id"] for card in cards if card.get("state") == "ready"]
         if not ready and len(names) != 1:
-            raise SetupError(
-                f"name one of the server's models, and give --port or --url too: {', '.join(names) or 'it has none that chats'}"
-            )
+            served = ", ".join(names) or "it has none that chats"
+            raise SetupError(f"name one of the server's models, and give --port or --url too: {served}")
         self.model = (ready or names)[0]
 
     def attach(self, path: Path) -> None:

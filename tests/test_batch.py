@@ -49,7 +49,8 @@ def parsed(output):
     return [json.loads(line) for line in output.decode().splitlines()]
 
 
-@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_real", [False, True])
 def test_a_batch_that_is_killed_twice_gives_the_bytes_of_an_unbroken_one(small, tmp_path, is_real):
     count = 150 if is_real else 2000
     (tmp_path / "in").write_text("\n".join(mixed(count)), "utf-8")
@@ -110,7 +111,9 @@ def test_many_choices_never_fill_the_queue(batch):
 def test_a_pipe_is_answered_as_it_comes_and_a_signal_ends_the_wait(small):
     command = [*COMMAND, "batch", small, "-i", "-", "-o", "-"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(2, signal.default_int_handler)) as process:
+    with subprocess.Popen(
+        command, **pipes, preexec_fn=lambda: signal.signal(2, signal.SIG_IGN)
+    ) as process:  # as after &
         process.stdin.write(f"{request(1)}\n".encode())
         process.stdin.flush()
         assert json.loads(process.stdout.readline())["error"] is None

@@ -267,6 +267,7 @@ def test_health_answers_while_the_first_model_loads(small, tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_standing_in_for_ollama_with_real_models(capsys):
     embedder, seer = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct"
     locate(embedder), locate(seer), locate(models.SMALL)

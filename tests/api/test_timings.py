@@ -49,6 +49,7 @@ def test_a_stream_reports_as_it_goes(server, route):
     assert post(server, route, return_progress=True).headers["x-ignored-fields"] == "return_progress"
 
 
+@pytest.mark.slow
 def test_a_long_prompt_reports_each_step_and_the_sdk_reads_on(server):
     text = f"{next(NUMBERS)} {models.PROSE * 2}"[:7000]
     with server.sdk().chat.completions.stream(

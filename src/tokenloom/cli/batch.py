@@ -69,7 +69,7 @@ def run(arguments: Sequence[str]) -> int:
     with (
         open_results(target) as results,
         loaded_registry(_for_a_batch(model)) as registry,
-        handling([signal.SIGTERM], lambda number: signal.raise_signal(signal.SIGINT)),
+        handling([signal.SIGTERM], lambda number: signal.default_int_handler(number, None)),  # as for Ctrl-C
     ):
         lines = read_lines(texts, job_identity(weight_digests(model), model))
         if files.overwrite and not is_stream(target):

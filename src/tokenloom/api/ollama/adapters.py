@@ -172,6 +172,8 @@ class GenerateAdapter(_OllamaAdapter):
         super().__init__(body, model, call)
         body.refuse("template", "a request cannot bring one; send the whole prompt with raw, or use --chat-template")
         body.refuse("tools", "use /api/chat")
+        if self.options.parallel_tool_calls != model.defaults.get("parallel_tool_calls", True):
+            body.drop("parallel_tool_calls")
         prompt = body.optional("prompt", str) or ""
         is_raw = body.optional("raw", bool)
         self._context: list[int] | None = None

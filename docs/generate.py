@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import other_flags
+from tokenloom.cli.flags import flag_of, other_flags
 from tokenloom.cli.foreign_flags import REQUEST_DEFAULTS
 from tokenloom.cli.help import GROUPS, describe
 from tokenloom.options import Options
@@ -50,7 +50,7 @@ def lines() -> Iterator[str]:
     for title, names in GROUPS.items():
         yield f"### {title}\n\n| Flag | Meaning |\n|---|---|"
         for name in names:
-            flags = ["--" + name.replace("_", "-"), *other_flags(settings[name])]
+            flags = [flag_of(name), *other_flags(settings[name])]
             yield f"| {code(flags)} | {describe(settings[name])} |"
         yield ""
     flags = [spellings[0] for spellings in REQUEST_DEFAULTS.values()]

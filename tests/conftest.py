@@ -11,7 +11,7 @@ from support import families, models, vision
 from support.gguf_files import write_gguf
 from support.mock_hub import running_hub
 from support.server import ROOT, serving
-from support.tiny import write_model
+from support.tiny import FEW_TOKENS, write_model
 from tokenloom.models.locate import locate
 
 settings.register_profile(
@@ -75,6 +75,12 @@ def tokenizer():
 def instant(tmp_path_factory):
     """The folder of a model that loads and answers in an instant."""
     return write_model(tmp_path_factory.mktemp("instant"))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """The same with few tokens, for tests that load it many times."""
+    return write_model(tmp_path_factory.mktemp("small"), vocab=FEW_TOKENS)
 
 
 @pytest.fixture(scope="session")

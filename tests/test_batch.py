@@ -29,11 +29,6 @@ def mixed(count):
     return lines
 
 
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("small"), vocab=FEW_TOKENS)
-
-
 @pytest.fixture
 def batch(small, tmp_path):
     def batch(data, *flags, status=0):

@@ -19,7 +19,7 @@ from support.client import TEXT, user
 from support.ollama import add_to_store
 from support.pictures import disc, saved
 from support.server import COMMAND, serving
-from support.tiny import FEW_TOKENS, App, write_model
+from support.tiny import App
 from support.waiting import eventually, soon
 from tokenloom.api.keys import read_keys, reread_keys
 from tokenloom.api.settings import ServerSettings
@@ -32,11 +32,6 @@ KEYS = {"api_key": ["ann", "bob"], "admin_key": ["root"]}
 
 def ask(name, **fields):
     return {"model": name, "prompt": "a", "max_tokens": 1, **fields}
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("small"), vocab=FEW_TOKENS)
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +152,7 @@ async def test_unloading_waits_for_open_requests_and_an_admin_may_add_a_cached_m
     locate("a/plain")
     with App({"mine": small}, {"admin_key": ["root"]}) as app:
         busy = app.start(TEXT, ask("mine", max_tokens=30_000, ignore_eos=True))
-        await soon(lambda: app.registry.peek("mine").engine.stats.running)
+        await soon(lambda: app.registry.directory["mine"].model.engine.stats.running)
         assert (await app.ask("/models/unload", {"model": "other"}, "root")).status == 404
         unloading = app.start("/models/unload", {"model": "mine"}, key="root")
         await soon(lambda: app.registry.state("mine") == "draining")

@@ -3,19 +3,15 @@
 
 def byte_size(count: int) -> str:
     """Such as 271 MB or 6.2 GB."""
-    return (
-        f"{count / 1e9:.1f} GB"
-        if count >= 999.5e6
-        else f"{count / 1e6:.0f} MB"
-        if count >= 1e6
-        else f"{count / 1e3:.0f} kB"
-    )
+    if count >= 999.5e6:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def parameter_size(count: int) -> str:
     """Such as 135M or 3.1B, and empty for 0."""
     if not count:
         return ""
-    return (
-        f"{count / 1e9:.1f}B" if count >= 999.5e6 else f"{count / 1e6:.0f}M" if count >= 1e6 else f"{count / 1e3:.0f}K"
-    )
+    if count >= 999.5e6:
+        return f"{count / 1e9:.1f}B"
+    return f"{count / 1e6:.0f}M" if count >= 1e6 else f"{count / 1e3:.0f}K"

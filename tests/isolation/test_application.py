@@ -55,7 +55,7 @@ async def test_a_request_leaves_no_memory_behind(app, path, body, status):
 
 
 async def test_a_full_queue_refuses_before_it_tokenizes(app, monkeypatch):
-    model = app.registry.peek("a")
+    model = app.registry.directory["a"].model
     crowd = app.start(TEXT, {"prompt": "a", "n": 3, "max_tokens": 8000, "ignore_eos": True})
     await soon(lambda: model.engine.stats.waiting == 2)
     monkeypatch.setattr(model.tokenizer, "encode", None)
@@ -130,7 +130,7 @@ async def test_the_event_loop_writes_only_a_little_at_a_time(app, path, stream, 
     if path == TEXT:
         body = {"prompt": [CAT] * 200, "logprobs": 50}
     exchange = app.start(path, body | {"prompt_logprobs": 50, "max_tokens": 300, "ignore_eos": True, "stream": stream})
-    engine = app.registry.peek("a").engine
+    engine = app.registry.directory["a"].model.engine
     await soon(lambda: not engine.is_idle)
     eventually(lambda: engine.is_idle)  # the loop stands still, so the whole answer piles up
     while not exchange.task.done():
@@ -157,7 +157,7 @@ async def test_an_echo_is_not_multiplied_without_limit(instant):
 
 async def test_a_stalled_reader_holds_little_and_its_backlog_is_dropped(app):
     body = {"messages": user("Hi"), "stream": True, "ignore_eos": True, "logprobs": True, "top_logprobs": 100}
-    stats = app.registry.peek("a").engine.stats
+    stats = app.registry.directory["a"].model.engine.stats
     exchange = app.start(CHAT, body, reads=False)
     await soon(lambda: stats.paused_requests == 1)
     assert stats.generated_tokens < 400 and stats.running == 0
@@ -169,7 +169,7 @@ async def test_a_stalled_reader_holds_little_and_its_backlog_is_dropped(app):
 async def test_a_silent_stream_gets_its_protocols_keep_alive(app, path, monkeypatch):
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.01)
     crowd = app.start(TEXT, {"prompt": "a", "max_tokens": 8000, "ignore_eos": True})
-    await soon(lambda: app.registry.peek("a").engine.stats.running)
+    await soon(lambda: app.registry.directory["a"].model.engine.stats.running)
     waiting = app.start(path, PROMPTS[path] | {"max_tokens": 1, "stream": True})
     sign = {RESPONSES: b"event: response.in_progress\n", MESSAGES: b"event: ping\n"}.get(path, b": keep-alive\n\n")
     await soon(lambda: sum(piece.startswith(sign) for piece in waiting.pieces) >= 2)
@@ -183,7 +183,7 @@ async def test_a_silent_stream_gets_its_protocols_keep_alive(app, path, monkeypa
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_operators_cap_holds_on_every_route(instant, stream):
     with App({"a": instant}, max_output_tokens=3) as app:
-        stats = app.registry.peek("a").engine.stats
+        stats = app.registry.directory["a"].model.engine.stats
         for path, prompt in PROMPTS.items():
             for cap, expected in ((None, 3), (500, 3), (2, 2)):
                 before = stats.generated_tokens

@@ -102,7 +102,7 @@ async def test_a_failed_engine_fails_alone_and_is_loaded_again(instant, names, m
     with App(dict.fromkeys(names, instant)) as app:
         others = [app.start(TEXT, endless(name)) for name in names[1:]]
         await soon(lambda: len(app.registry.loaded) == len(names))
-        monkeypatch.setattr(app.registry.peek("a").engine._backend, "forward", lambda spans: 1 / 0)
+        monkeypatch.setattr(app.registry.directory["a"].model.engine._backend, "forward", lambda spans: 1 / 0)
         assert "ZeroDivisionError" in (await app.ask(TEXT, ask("a"))).json()["error"]["message"]
         assert (await app.ask("/health")).status == (200 if others else 503)
         if not others:  # no load balancer would send it a request
@@ -142,7 +142,7 @@ async def test_processors_that_hang_as_they_are_made_show_in_health_and_hold_up_
 
 
 async def test_a_stalled_model_shows_in_health_after_it_is_unloaded(instant, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenloom.serving.registry._CLOSING_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.serving.registry.CLOSING_SECONDS", 0)
     settings = {"logits_processor": [f"hangs={ROOT}/tests/support/processors.py:hangs"], "watchdog_seconds": 2}
     with App(dict.fromkeys("ab", instant), ONE_AT_A_TIME, **settings) as app:
         hung = app.start(TEXT, ask("a", logits_processors=[{"name": "hangs", "args": {"until": str(tmp_path / "go")}}]))
@@ -157,7 +157,7 @@ async def test_a_stalled_model_shows_in_health_after_it_is_unloaded(instant, tmp
 async def test_a_stalled_reader_does_not_block_its_own_model(instant):
     with App(dict.fromkeys("ab", instant), ONE_AT_A_TIME) as app:
         stalled = app.start(CHAT, {"messages": user("Hi"), "stream": True, "ignore_eos": True}, reads=False)
-        await soon(lambda: app.registry.peek("a").engine.stats.paused_requests)
+        await soon(lambda: app.registry.directory["a"].model.engine.stats.paused_requests)
         other = app.start(TEXT, ask("b"))
         await soon(lambda: app.registry.state("a") == "draining")
         assert (await app.ask(TEXT, ask("a"))).status == 200

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenloom.api.errors import HttpError
 from tokenloom.api.keys import Caller, Keys
 from tokenloom.api.protocols import PUBLIC_PATHS, protocol_for
-from tokenloom.api.request_metrics import error_facts, log_facts
+from tokenloom.api.request_metrics import log_refusal
 from tokenloom.api.settings import ServerSettings
 
 _EXPOSED_HEADERS = ["X-Ignored-Fields", "X-Request-Id", "X-System-Fingerprint", "Retry-After"]
@@ -73,7 +73,7 @@ class Access:
             if scope["method"] == "OPTIONS":  # a browser's preflight never has the key, so that is not what is wrong
                 error = self._foreign_origin(headers) or error
         if error is not None:
-            log_facts({"route": path, "status": error.status} | error_facts(error))
+            log_refusal(path, error)
             return await protocol_for(path).error_response(error)(scope, receive, send)
         caller = replace(caller or Caller(), is_admin=self._settings.allow_admin or bool(caller and caller.is_admin))
         return await self._app({**scope, "caller": caller, "needs_key": keys.is_required}, receive, send)

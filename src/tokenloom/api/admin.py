@@ -17,7 +17,7 @@ async def unload(call: Call, body: Body) -> str:
     if name is None:
         raise not_served(registry.directory, typed)
     call.metrics.model = name
-    call.report_ignored(call.check_unread(body))
+    call.report_unread(body)
     await registry.unload(name)
     return name
 
@@ -30,7 +30,7 @@ async def _load(call: Call) -> Json:
     if await directory.admit(typed) is None:
         raise not_served(directory, typed)
     async with call.any_model(body) as model:
-        call.report_ignored(call.check_unread(body))
+        call.report_unread(body)
         return {"success": True, "model": model.name}
 
 

@@ -23,15 +23,15 @@ from tokenloom.api.bodies import (
     json_response,
     receive_body,
     send_bytes,
-    send_head,
     send_json,
+    send_stream_head,
     until_hang_up,
 )
 from tokenloom.api.errors import classify
-from tokenloom.api.generation import STREAM_HEADERS, generate
+from tokenloom.api.generation import generate
 from tokenloom.api.keys import Keys
 from tokenloom.api.protocols import PROTOCOLS, protocol_for
-from tokenloom.api.request_metrics import RequestMetrics, error_facts, log_facts
+from tokenloom.api.request_metrics import RequestMetrics, log_refusal
 from tokenloom.api.service import Call, Service
 from tokenloom.api.settings import ServerSettings
 from tokenloom.api.wire import Endpoint, WireProtocol
@@ -130,7 +130,7 @@ class _EndpointApp:
         """An error that comes before the first chunk is raised, and so gets its own status."""
         framing = self._protocol.framing
         first = await anext(chunks)
-        await send_head(send, call.headers | STREAM_HEADERS | {"Content-Type": framing.content_type})
+        await send_stream_head(send, call.headers, framing.content_type)
         await send_bytes(send, framing.frame(first, 0), last=False)
         numbers = itertools.count(1)
         last = b""
@@ -150,7 +150,5 @@ async def _routing_error(request: HttpRequest, error: Exception) -> Response:
     failure = classify(error)
     failure.message = f"{failure.message}: {request.method} {path[:200]}"
     if path != "/favicon.ico":
-        log_facts(
-            {"route": path, "key": request.scope["caller"].label, "status": failure.status} | error_facts(failure)
-        )
+        log_refusal(path, failure, request.scope["caller"].label)
     return protocol_for(path).error_response(failure)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 from starlette.requests import Request as HttpRequest
@@ -38,6 +38,13 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 async def send_head(send: Send, headers: Mapping[str, str]) -> None:
     encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+
+async def send_stream_head(send: Send, headers: Mapping[str, str], content_type: str) -> None:
+    """It asks proxies to pass each chunk on at once."""
+    await send_head(
+        send, {**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no", "Content-Type": content_type}
+    )
 
 
 async def send_bytes(send: Send, data: bytes, last: bool) -> None:
@@ -109,6 +116,11 @@ def ignored_header(names: Iterable[str]) -> dict[str, str]:
     if len(listed) > _LONGEST_HEADER:
         listed = listed[:_LONGEST_HEADER].rpartition(",")[0] + ",..."
     return {"X-Ignored-Fields": listed} if listed else {}
+
+
+def ignored_names(headers: Mapping[str, str]) -> list[str]:
+    """Reads what `ignored_header` has written."""
+    return [unquote(name) for name in headers.get("X-Ignored-Fields", "").split(",") if name]
 
 
 def _check_size(size: int, settings: ServerSettings) -> None:

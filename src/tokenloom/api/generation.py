@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from starlette.types import Send
 
-from tokenloom.api.bodies import Json, dump, send_bytes, send_head, send_json
+from tokenloom.api.bodies import Json, dump, send_bytes, send_json, send_stream_head
 from tokenloom.api.coalescing import Coalescer
 from tokenloom.api.errors import classify
 from tokenloom.api.service import Call
@@ -25,7 +25,6 @@ T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10.0
 _HEAVY = 4096  # the `weight` of events that take some milliseconds to write, which is too long for the event loop
-STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class _Submitted(NamedTuple):
@@ -111,7 +110,7 @@ class _AnswerWriter:
 
     async def send_stream(self, stream: EventStream) -> None:
         framing = self._protocol.framing
-        await send_head(self._send, self._call.headers | STREAM_HEADERS | {"Content-Type": framing.content_type})
+        await send_stream_head(self._send, self._call.headers, framing.content_type)
         await self._write(self._frame(self._adapter.opening()))
         pinger = asyncio.create_task(self._keep_alive())
         try:

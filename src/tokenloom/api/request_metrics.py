@@ -19,7 +19,12 @@ _LONGEST_VALUE = 300
 _PLAIN = re.compile(r"[\w.,:/@+%\[\]#$~-]+", re.ASCII)
 
 
-def log_facts(facts: dict[str, object]) -> None:
+def log_refusal(route: str, error: HttpError, key_label: str = "") -> None:
+    """For a request that has reached no endpoint, and so has no `RequestMetrics`."""
+    _log_facts({"route": route, "key": key_label, "status": error.status} | _error_facts(error))
+
+
+def _log_facts(facts: dict[str, object]) -> None:
     """One line of name=value, without the empty ones. Some come from the client, so they are bounded and quoted."""
     kept = {
         name: value[:_LONGEST_VALUE] if isinstance(value, str) else value
@@ -30,7 +35,7 @@ def log_facts(facts: dict[str, object]) -> None:
     log.info("%s", " ".join(words), extra={"facts": kept})
 
 
-def error_facts(error: HttpError) -> dict[str, object]:
+def _error_facts(error: HttpError) -> dict[str, object]:
     return {"code": error.code, "param": error.param, "error": error.message}
 
 
@@ -90,7 +95,7 @@ class RequestMetrics:
 
     def fail(self, error: HttpError) -> None:
         self.status = error.status
-        self._error = error_facts(error)
+        self._error = _error_facts(error)
 
     def end(self, logs_success: bool) -> None:
         """A request that has failed is always logged."""
@@ -98,14 +103,14 @@ class RequestMetrics:
         if self.status == 200 and (self._usages or self._retrieved_tokens):
             self._metrics.latency.labels(self.model).observe(seconds)
         if logs_success or self._error:
-            facts = {"id": self.request_id, "route": self._route, "status": self.status} | self._counts()
+            timings = self.timings
+            facts = {"id": self.request_id, "route": self._route, "status": self.status} | self._counts(timings)
             facts |= {"seconds": round(seconds, 3), "model": self.model, "key": self._key_label}
-            log_facts(facts | self._rates(seconds) | {"ignored": self.ignored} | self._error)
+            _log_facts(facts | self._rates(timings, seconds) | {"ignored": self.ignored} | self._error)
 
-    def _counts(self) -> dict[str, object]:
+    def _counts(self, timings: Timings) -> dict[str, object]:
         if not self._usages:
             return {"prompt_tokens": self._retrieved_tokens or None}
-        timings = self.timings
         return {
             "prompt_tokens": timings.cached_tokens + timings.prompt_tokens,
             "cached_tokens": timings.cached_tokens,
@@ -113,8 +118,7 @@ class RequestMetrics:
             "first_token_seconds": round(self._first or 0, 3),
         }
 
-    def _rates(self, seconds: float) -> dict[str, object]:
-        timings = self.timings
+    def _rates(self, timings: Timings, seconds: float) -> dict[str, object]:
         retrieval_rate = self._retrieved_tokens / max(seconds - self.load_seconds, 1e-6)
         return {
             "load_seconds": round(self.load_seconds, 2) or None,
@@ -130,4 +134,4 @@ class RequestMetrics:
         rate = (event.prompt_tokens_done - usage.cached_tokens) / max(usage.prompt_seconds, 1e-6)
         progress = f"{event.prompt_tokens_done}/{usage.prompt_tokens}"
         facts: dict[str, object] = {"id": self.request_id, "route": self._route, "prompt_progress": progress}
-        log_facts(facts | {"model": self.model, "key": self._key_label, "prompt_tokens_per_second": round(rate, 1)})
+        _log_facts(facts | {"model": self.model, "key": self._key_label, "prompt_tokens_per_second": round(rate, 1)})

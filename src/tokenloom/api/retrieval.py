@@ -27,7 +27,7 @@ async def _embeddings(call: Call) -> Json | list[Json]:
     if isinstance(value, list) and isinstance(value[0], int | list):
         message = "input must be text, not token ids (in LangChain, set check_embedding_ctx_length=False)"
         raise RequestError(message, "input")
-    texts = read_texts([value] if isinstance(value, str) else value, "input")
+    texts = read_texts(value, "input")
     form = body.optional("encoding_format", str) or "float"
     if form not in ("float", "base64"):
         raise RequestError("encoding_format must be float or base64", "encoding_format")
@@ -42,10 +42,8 @@ async def _embeddings(call: Call) -> Json | list[Json]:
 
 async def _llama_embeddings(call: Call, body: Body) -> list[Json]:
     """llama-server's own shape, in which each text has a list of vectors."""
-    value = body.take("content")
-    _, vectors, _ = await retrieve(
-        call, body, read_texts([value] if isinstance(value, str) else value, "content"), None, "content"
-    )
+    texts = read_texts(body.take("content"), "content")
+    _, vectors, _ = await retrieve(call, body, texts, None, "content")
     return await call.in_writer_thread(
         lambda: [{"index": i, "embedding": [row]} for i, row in enumerate(vectors.tolist())]
     )
@@ -58,7 +56,7 @@ async def retrieve(
     body.accept(["user"])
     async with call.retriever(body, "embed" if query is None else "rerank") as model:
         options = model.read_options(body)
-        call.report_ignored(call.check_unread(body))
+        call.report_unread(body)
         passages = await call.in_thread(model.prepare, texts, query, options, param)
         result = model.engine.submit(passages)
     rows = await asyncio.wrap_future(result)  # a hang-up cancels both
@@ -101,6 +99,9 @@ async def _rerank(call: Call) -> Json:
 
 
 def read_texts(value: Any, param: str) -> list[str]:
+    """From one string, or a list of them."""
+    if isinstance(value, str):
+        return [value]
     if not isinstance(value, list):
         raise RequestError(f"{param} is required: a string or a list of them", param)
     if len(value) > _MOST_TEXTS:

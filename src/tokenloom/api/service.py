@@ -145,6 +145,10 @@ class Call:
             raise RequestError(f"unknown fields: {listed}", unknown[0][:200], "unknown_parameter")
         return unknown
 
+    def report_unread(self, body: Body) -> None:
+        """For a route on which nothing else can be ignored."""
+        self.report_ignored(self.check_unread(body))
+
     def report_ignored(self, names: Iterable[str]) -> None:
         self.headers |= ignored_header(names)
         self.metrics.ignored = self.headers.get("X-Ignored-Fields", "")

@@ -50,7 +50,7 @@ def about_any_model(
 def _checked(call: Call, body: Body, model: Model | Retriever, answer: Callable[[Body, Any], Json]) -> Json:
     check_list_lengths(body, model.settings)
     result = answer(body, model)
-    call.report_ignored(call.check_unread(body))
+    call.report_unread(body)
     return result
 
 

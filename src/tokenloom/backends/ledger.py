@@ -34,7 +34,7 @@ class MemoryLedger:
     def room_alone(self) -> int:
         """The most that a model's weights may take, with every other model unloaded."""
         with self.lock:
-            return self._free() + sum(account.fixed_bytes + account.cache_bytes for account in self.accounts) - _RESERVE
+            return self._free() + sum(account.total_bytes for account in self.accounts) - _RESERVE
 
     def check_fits_alone(self, name: str, weight_bytes: int, advise: Callable[[int], str] = lambda room: "") -> None:
         """Raises if there is no such room. `advise` is given what there is, and says what would fit."""
@@ -83,6 +83,11 @@ class MemoryAccount:
         self.is_loading = True  # the system does not yet count its weights as taken
         self.wake_engine: Callable[[], object] = lambda: None
         self._is_short = False
+
+    @property
+    def total_bytes(self) -> int:
+        """Of its weights, and of all that its cache has taken."""
+        return self.fixed_bytes + self.cache_bytes
 
     def note_loaded(self, mapped_bytes: int) -> None:
         """All that there is to say of a model without a cache."""

@@ -29,23 +29,22 @@ class Line:
     ignored: tuple[str, ...] = ()  # its fields beside the body that mean nothing
 
 
+def filled_lines(texts: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, each with its number in the file."""
+    for number, text in enumerate(texts, 1):
+        if text := text.strip().lstrip("\ufeff").strip():  # files that were joined keep each one's byte-order mark
+            yield number, text
+
+
 def read_lines(texts: Iterable[str], job: str) -> Iterator[Line]:
     """`job` is whatever else decides the answers. Blank lines are passed over, and the rest never raise."""
     seen: set[str] = set()
-    place = 0
-    for number, text in enumerate(texts, 1):
-        text = text.strip().lstrip("\ufeff").strip()  # files that were joined keep each one's byte-order mark
-        if not text:
-            continue
-        place += 1
+    for place, (number, text) in enumerate(filled_lines(texts), 1):
         try:
             request, problem = parse_json(text.encode(errors="surrogateescape")), ""
         except ValueError as error:
-            request, problem = (
-                None,
-                f"the line {error}"
-                + ("; each request has to be on one line, with no list around them" if text in "[{" else ""),
-            )
+            advice = "; each request has to be on one line, with no list around them" if text in "[{" else ""
+            request, problem = None, f"the line {error}{advice}"
         digest = hashlib.sha256(json.dumps([job, place, text if problem else request]).encode()).hexdigest()
         fields = request if isinstance(request, dict) else {}
         problem = problem or _problem(request, seen)

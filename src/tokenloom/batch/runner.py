@@ -4,11 +4,10 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from urllib.parse import unquote
 
 import httpx2
 
-from tokenloom.api.bodies import Json, dump
+from tokenloom.api.bodies import Json, dump, ignored_names
 from tokenloom.batch import results
 from tokenloom.batch.requests import GENERATING, Line
 from tokenloom.errors import SetupError
@@ -69,5 +68,5 @@ async def _run(client: httpx2.AsyncClient, line: Line, places: asyncio.Semaphore
         body = body | {"seed": results.seed_for(line, seed)}
     async with places:
         response = await client.post(line.url, content=dump(body))
-    ignored = [unquote(name) for name in response.headers.get("x-ignored-fields", "").split(",") if name]
-    return results.answered(line, response.status_code, response.json(), [*line.ignored, *ignored])
+    ignored = [*line.ignored, *ignored_names(response.headers)]
+    return results.answered(line, response.status_code, response.json(), ignored)

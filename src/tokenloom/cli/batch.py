@@ -15,7 +15,7 @@ from tokenloom.api.bodies import Json
 from tokenloom.api.in_process import local_client
 from tokenloom.api.settings import ServerSettings
 from tokenloom.batch.output import ResultFile, is_stream, open_results
-from tokenloom.batch.requests import Line, read_lines
+from tokenloom.batch.requests import Line, filled_lines, read_lines
 from tokenloom.batch.runner import run_lines
 from tokenloom.cli.flags import Command, SettingSources
 from tokenloom.cli.local import loaded_registry
@@ -102,7 +102,7 @@ def _for_a_batch(model: EngineSettings) -> EngineSettings:
 
 def _count(source: str) -> int:
     with open_text(source) as texts:
-        return sum(1 for text in texts if text.strip().lstrip("\ufeff").strip())
+        return sum(1 for _ in filled_lines(texts))
 
 
 async def _answer(

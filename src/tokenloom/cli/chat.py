@@ -10,7 +10,7 @@ import httpx2
 
 from tokenloom.api.in_process import local_client
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import Command, SettingSources
+from tokenloom.cli.flags import Command, SettingSources, flag_of
 from tokenloom.cli.local import loaded_registry
 from tokenloom.cli.remote import RemoteSettings, UnreachableError
 from tokenloom.cli.tables import harmless
@@ -88,7 +88,7 @@ def _load(model: EngineSettings, stack: ExitStack) -> httpx2.AsyncClient:
 def _name_idle(sources: SettingSources) -> None:
     idle = [name for name in EngineSettings.model_fields if sources.is_flag(name) and name not in ("model", "defaults")]
     if idle:
-        flags = " ".join(f"--{name.replace('_', '-')}" for name in idle)
+        flags = " ".join(map(flag_of, idle))
         print(f"These flags have no effect on a running server: {flags}", file=sys.stderr)
 
 

@@ -79,7 +79,7 @@ class SettingSources:
 
     def is_flag(self, name: str) -> bool:
         """Whether the command line itself has it."""
-        return self.has(name) and self._values[name][1] == _flag(name)
+        return self.has(name) and self._values[name][1] == flag_of(name)
 
     def build(self, kind: type[Settings]) -> Settings:
         return _validated(kind, self._values)
@@ -122,7 +122,7 @@ class SettingSources:
         for name, info in self._fields.items():
             variable = f"TOKENLOOM_{name.upper()}"
             if name in given:
-                self._values[name] = (self._from_text(given[name], info, _flag(name)), _flag(name))
+                self._values[name] = (self._from_text(given[name], info, flag_of(name)), flag_of(name))
             elif OnlyAsFlag() in info.metadata:
                 self._values.pop(name, None)
             elif name == "port" and os.environ.get(variable, "").startswith(("tcp://", "udp://")):
@@ -205,13 +205,13 @@ def _validated(kind: type[Settings], given: _Values) -> Settings:
 
 def _fault(name: str, message: str, kind: type[BaseModel], given: _Values) -> str:
     if name not in given:
-        return f"{'MODEL' if name == 'model' else _flag(name)} is required"
+        return f"{'MODEL' if name == 'model' else flag_of(name)} is required"
     value, source = given[name]
     shown = "" if Secret() in kind.model_fields[name].metadata else f", not {value!r}"
     return f"{source}: {message.removeprefix('Value error, ')}{shown}"
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -262,7 +262,7 @@ def _parser(
         if info.annotation is not bool:
             action = "append" if get_origin(info.annotation) is list else "store"
             how = {"action": action, "metavar": help_text.value_name(name, info)}
-        add(places.get(name, "Flags"), [_flag(name), *other_flags(info)], help_text.describe(info), dest=name, **how)
+        add(places.get(name, "Flags"), [flag_of(name), *other_flags(info)], help_text.describe(info), dest=name, **how)
     for name, spellings in REQUEST_DEFAULTS.items() if "defaults" in fields else ():
         text = help_text.describe_default(name)
         add(help_text.DEFAULTS_GROUP, spellings, text, dest=name, metavar=help_text.value_name(name, None))

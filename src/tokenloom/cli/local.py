@@ -5,10 +5,8 @@ from contextlib import contextmanager
 
 from tokenloom.progress import progress_bar
 from tokenloom.serving.catalog import Catalog
-from tokenloom.serving.registry import ModelRegistry
+from tokenloom.serving.registry import CLOSING_SECONDS, ModelRegistry
 from tokenloom.serving.settings import EngineSettings
-
-_CLOSING_SECONDS = 10.0
 
 
 @contextmanager
@@ -21,4 +19,4 @@ def loaded_registry(settings: EngineSettings) -> Iterator[ModelRegistry]:
         yield registry
     finally:
         for model in registry.loaded:
-            model.close(_CLOSING_SECONDS)
+            model.close(CLOSING_SECONDS)

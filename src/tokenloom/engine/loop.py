@@ -81,8 +81,7 @@ class Engine:
 
     @property
     def memory_bytes(self) -> int:
-        """Of its weights, and of all that its cache has taken."""
-        return self._account.fixed_bytes + self._account.cache_bytes
+        return self._account.total_bytes
 
     @property
     def is_stalled(self) -> bool:

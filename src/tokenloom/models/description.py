@@ -28,18 +28,18 @@ class Description:
     """What is not known is 0 or empty."""
 
     format: Literal["safetensors", "gguf"]
-    family: str  # config.json's model_type, or a GGUF file's architecture
-    task: Task | None
-    is_of_language: bool  # and not, say, a classifier of images, which a cache may hold too
-    parameters: int
-    quantization: str
-    context: int
-    width: int
-    layers: int
-    chat_template: str
-    has_vision_tower: bool  # among its own weights, and so not in an mmproj file
-    size: int  # of the weights' files, in bytes
-    modified: float
+    family: str = ""  # config.json's model_type, or a GGUF file's architecture
+    task: Task | None = None
+    is_of_language: bool = False  # and not, say, a classifier of images, which a cache may hold too
+    parameters: int = 0
+    quantization: str = ""
+    context: int = 0
+    width: int = 0
+    layers: int = 0
+    chat_template: str = ""
+    has_vision_tower: bool = False  # among its own weights, and so not in an mmproj file
+    size: int = 0  # of the weights' files, in bytes
+    modified: float = 0.0
 
 
 def describe(path: Path) -> Description | None:

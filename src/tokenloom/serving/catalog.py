@@ -48,7 +48,7 @@ class Catalog:
     folders: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        names = [name for each in self.named for name in (each.name, *each.loras)]
+        names = [name for each in self.named for name in each.served_names]
         if twice := [name for name in names if names.count(name) > 1]:
             raise SetupError(f"two models or adapters are named {twice[0]}")
 
@@ -63,7 +63,7 @@ class Catalog:
         The caches' models are offered if none is named, and otherwise only those whose names are `admitted`.
         """
         listings = [listing_for(each) for each in self.named]
-        taken = {name for each in self.named for name in (each.name, *each.loras)}
+        taken = {name for each in self.named for name in each.served_names}
         for stored in self._found(admitted):
             if stored.name not in taken:
                 taken.add(stored.name)

@@ -96,7 +96,7 @@ class ModelDirectory:
         for entry in set(self.entries) - set(listed):
             entry.is_retired = True
         self.entries = listed + retired
-        self._by_name = {name: entry for entry in listed for name in (entry.name, *entry.listing.settings.loras)}
+        self._by_name = {name: entry for entry in listed for name in entry.listing.settings.served_names}
         aliases = [
             (alias, entry.name) for entry in listed if (stored := entry.listing.stored) for alias in stored.aliases
         ]

@@ -1,6 +1,7 @@
 """Downloads a model without loading it."""
 
 from functools import partial
+from pathlib import Path
 
 from tokenloom.errors import NotFoundError
 from tokenloom.models import inventory, ollama
@@ -21,7 +22,7 @@ def pull(settings: EngineSettings, progress: DownloadProgress) -> StoredModel | 
     model = settings.model
     name = parse_hub_name(model, settings.revision, settings.hf_file)
     if (manifest := ollama.find_manifest(model)) is not None:
-        return next((each for each in inventory.in_caches() if each.path == manifest), None)
+        return _listed_at(manifest)
     if name is None:
         raise NotFoundError(f"{model} is not the name of a model on the hub, such as OWNER/NAME or OWNER/NAME:QUANT")
     check = partial(check_runnable, settings)
@@ -29,4 +30,8 @@ def pull(settings: EngineSettings, progress: DownloadProgress) -> StoredModel | 
         path = download(
             model, Wanted(settings.revision, settings.hf_file, check=check, progress=progress, is_pull=True)
         )
+    return _listed_at(path)
+
+
+def _listed_at(path: Path) -> StoredModel | None:
     return next((each for each in inventory.in_caches() if each.path == path), None)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02  # engines change on their own threads, so whoever waits for one has to look
 _EXPIRY_POLL_SECONDS = 0.2
-_CLOSING_SECONDS = 10.0  # a stalled engine's memory is freed only if its thread ever returns
+CLOSING_SECONDS = 10.0  # a stalled engine's memory is freed only if its thread ever returns
 _NO_WISH = KeepAlive()
 
 Health = Literal["ok", "loading", "stalled", "failed"]
@@ -52,10 +52,6 @@ class ModelRegistry:
     def state(self, name: str) -> ModelState:
         self._notice_failures()
         return self.directory[name].state
-
-    def peek(self, name: str) -> Loaded | None:
-        """The model, if it is in memory."""
-        return self.directory[name].model
 
     def stats(self) -> dict[str, Stats]:
         """Of each model that has been loaded. Its counters go on from one load to the next."""
@@ -245,7 +241,7 @@ class ModelRegistry:
         return task
 
     async def _free(self, model: Loaded) -> None:
-        await asyncio.to_thread(model.close, _CLOSING_SECONDS)
+        await asyncio.to_thread(model.close, CLOSING_SECONDS)
         self._forget_closed()
 
     def _keep_stats(self, model: Loaded) -> None:

@@ -237,6 +237,11 @@ class EngineSettings(Settings):
         return self.served_model_name or self.model
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        """Its own, and its adapters'."""
+        return (self.name, *self.loras)
+
+    @property
     def name_and_source(self) -> str:
         return self.model if self.name == self.model else f"{self.name} from {self.model}"
 

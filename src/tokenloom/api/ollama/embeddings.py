@@ -10,8 +10,7 @@ from tokenloom.options import Body
 async def embed(call: Call) -> Json:
     """Ollama cuts a text that is too long unless it is told not to. Here that takes `truncate: true`."""
     body = await call.read_body()
-    value = body.take("input")
-    texts = read_texts([value] if isinstance(value, str) else value or [], "input")
+    texts = read_texts(body.take("input") or [], "input")
     name, vectors, tokens = await _embed(call, body, texts, "input")
     return {
         "model": name,
@@ -35,7 +34,7 @@ async def _embed(call: Call, body: Body, texts: list[str], param: str) -> tuple[
     if not texts:
         async with call.retriever(body, "embed") as model:
             model.read_options(body)
-            call.report_ignored(call.check_unread(body))
+            call.report_unread(body)
             return model.name, [], 0
     name, vectors, tokens = await retrieve(call, body, texts, None, param)
     return name, await call.in_writer_thread(vectors.tolist), tokens

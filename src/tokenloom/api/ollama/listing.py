@@ -17,7 +17,7 @@ from tokenloom.sizes import parameter_size
 # Clients turn features on by it: tools, `format` as a schema, `think` and logprobs are all older than this.
 _API_VERSION = "0.13.0"
 _FOR_EVER = "2318-01-01T00:00:00Z"  # Ollama's own answer is some 292 years off, which is the most that Go can count
-_UNKNOWN = Description("safetensors", "", None, False, 0, "", 0, 0, 0, "", False, 0, 0.0)
+_UNKNOWN = Description(format="safetensors")
 
 
 async def api_version(call: Call) -> Json:
@@ -51,7 +51,7 @@ async def show(call: Call) -> Json:
     body.accept(["verbose"])
     name = await call.resolve(body.take("model") or body.take("name"))
     entry = call.service.registry.directory[name]
-    call.report_ignored(call.check_unread(body))
+    call.report_unread(body)
     described = _description(entry)
     family = described.family or "unknown"
     model = entry.model

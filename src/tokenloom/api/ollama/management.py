@@ -44,7 +44,7 @@ async def _load_or_unload(call: Call, body: Body) -> Json:
             options = body.inner("options")
             options.accept(name for spellings in SPELLINGS.values() for name in spellings.names)
             check_context(options, model.context)
-            call.report_ignored(call.check_unread(body))
+            call.report_unread(body)
             name, reason = model.name, "load"
     return {"model": name, "created_at": now(), "done": True, "done_reason": reason}
 
@@ -54,7 +54,7 @@ async def pull_model(call: Call) -> Json | AsyncIterator[Json]:
     name = body.optional("name", str) or body.required("model", str)
     body.accept(["model", "insecure"])
     streams = body.optional("stream", bool) is not False
-    call.report_ignored(call.check_unread(body))
+    call.report_unread(body)
     call.metrics.model = name
     directory = call.service.registry.directory
     await directory.refresh()

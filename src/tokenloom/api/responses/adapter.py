@@ -149,9 +149,9 @@ class ResponsesAdapter(ProtocolAdapter):
             self._store.put(self._owner, self._response, self._own_turn(), num_inputs)
         return events
 
-    def keep_alive(self) -> Json | None:
+    def keep_alive(self) -> Json:
         """Codex's idle timer sees only events."""
-        return self.empty_chunk(0) if self._response["status"] == "in_progress" else None
+        return self.empty_chunk(0)
 
     def empty_chunk(self, choice: int) -> Json:
         return {"type": "response.in_progress", "response": self._response}

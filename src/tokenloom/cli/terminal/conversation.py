@@ -4,12 +4,12 @@ import base64
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import httpx2
 from PIL import Image
 
-from tokenloom.api.bodies import Json
+from tokenloom.api.bodies import Json, ignored_names
 from tokenloom.cli.remote import check_status, reaching
 from tokenloom.cli.terminal.display import AnswerDisplay, aside
 from tokenloom.errors import RequestError, SetupError
@@ -85,7 +85,7 @@ class Conversation:
         data = json.dumps(body).encode()
         async with self.client.stream("POST", "/v1/chat/completions", content=data, headers=headers) as response:
             await check_status(response)
-            ignored = {unquote(name) for name in response.headers.get("x-ignored-fields", "").split(",") if name}
+            ignored = set(ignored_names(response.headers))
             if news := sorted(ignored - self._named_as_ignored):
                 display.status("")
                 aside(f"[These have no effect here: {', '.join(news)}]")

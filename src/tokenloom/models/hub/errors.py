@@ -41,11 +41,8 @@ def hub_errors(shown: str, model: HubName) -> Iterator[None]:
         ) from None
     except Exception as error:  # the hub's client lets through whatever its HTTP library raises
         cause = first_line(error, 200).rstrip(".").removesuffix(": None") or type(error).__name__
-        is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
-            403,
-            404,
-        )  # by a mirror
-        kind = NotOnHubError if is_refused else HubUnreachableError
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        kind = NotOnHubError if status in (403, 404) else HubUnreachableError  # those are a mirror's refusals
         raise kind(f"{shown}: no such folder, and it could not be downloaded: {cause}") from None
 
 

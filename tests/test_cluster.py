@@ -128,9 +128,12 @@ def start_ray(machine, *flags):
 
 
 def count_machines(address):
-    """Those that Ray takes to be alive."""
-    code = f"import ray; ray.init({address!r}); print(sum(node['Alive'] for node in ray.nodes()))"
-    return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | RAY, timeout=60).split()[-1])
+    """Those that Ray takes to be alive. The count comes in a file, since Ray prints its own news at any moment."""
+    with tempfile.NamedTemporaryFile() as file:
+        count = "sum(node['Alive'] for node in ray.nodes())"
+        code = f"import pathlib, ray; ray.init({address!r}); pathlib.Path({file.name!r}).write_text(str({count}))"
+        subprocess.run([sys.executable, "-c", code], env=os.environ | RAY, check=True, timeout=60)
+        return int(file.read())
 
 
 @pytest.mark.extras

@@ -113,7 +113,7 @@ def test_a_pipe_is_answered_as_it_comes_and_a_signal_ends_the_wait(small):
         process.stdin.flush()
         assert json.loads(process.stdout.readline())["error"] is None
         process.terminate()
-        assert process.wait(60) == 130 and process.stderr.read().startswith(b"Stopped after 1 results")
+        assert process.wait(60) == 130 and process.stderr.read() == b"Stopped.\n"  # a pipe cannot be resumed
 
 
 def test_a_file_that_is_not_this_jobs_is_left_as_it_is(batch, small, tmp_path, capsys):

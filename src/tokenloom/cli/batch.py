@@ -83,7 +83,7 @@ def run(arguments: Sequence[str]) -> int:
         try:
             asyncio.run(_answer(registry, model, lines, _News(results, total, model.name), shows_bar))
         except KeyboardInterrupt:
-            print(f"Stopped after {results.num_done} results. The same command goes on from there.", file=sys.stderr)
+            print("Stopped." if is_stream(target) else "Stopped. The same command goes on from here.", file=sys.stderr)
             raise
     print(f"{results.num_done - results.num_failed} succeeded, {results.num_failed} failed", file=sys.stderr)
     return 0

@@ -7,7 +7,7 @@ import pytest
 
 from support import protocols
 from support.client import CAT, CONTEXT, FLAG, LAMP, force, user, valid
-from support.protocols import OLLAMA_CHAT
+from support.protocols import OLLAMA_CHAT, OLLAMA_GENERATE
 from tokenloom.api.ollama.reading import read_chat_messages
 from tokenloom.options import Body
 from tokenloom.options.durations import parse_duration
@@ -91,6 +91,12 @@ def test_nothing_is_cut_or_dropped_in_silence(server):
     assert set(ignored.split(",")) == {"shift", "keep_alive", "options.num_ctx", "options.num_gpu"}
     fields |= {"shift": False, "keep_alive": "-1s", "temperature": 1, "options": CATS | GREEDY | {"num_ctx": CONTEXT}}
     assert "x-ignored-fields" not in server.http.post(OLLAMA_CHAT, json=fields).headers
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_option_for_tools_is_named_once_on_generate(server, raw):
+    fields = {"prompt": "Hi", "raw": raw, "options": CATS | {"parallel_tool_calls": False}}
+    assert server.http.post(OLLAMA_GENERATE, json=fields).headers["x-ignored-fields"] == "parallel_tool_calls"
 
 
 def test_errors_have_ollamas_shape(server):

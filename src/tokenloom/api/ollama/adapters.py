@@ -172,8 +172,6 @@ class GenerateAdapter(_OllamaAdapter):
         super().__init__(body, model, call)
         body.refuse("template", "a request cannot bring one; send the whole prompt with raw, or use --chat-template")
         body.refuse("tools", "use /api/chat")
-        if self.options.parallel_tool_calls != model.defaults.get("parallel_tool_calls", True):
-            body.drop("parallel_tool_calls")
         prompt = body.optional("prompt", str) or ""
         is_raw = body.optional("raw", bool)
         self._context: list[int] | None = None
@@ -187,6 +185,8 @@ class GenerateAdapter(_OllamaAdapter):
             model.prompts.check_might_fit("".join(message["content"] for message in messages), "prompt")
             self._context = begin_context(messages, model)
             self.inputs = [Conversation(messages, "prompt")]
+            if self.options.parallel_tool_calls != model.defaults.get("parallel_tool_calls", True):
+                body.drop("parallel_tool_calls")  # a chat may have tools, but this one never does
         if self._context is None and body.take("images"):
             raise RequestError("images need the chat template, and so cannot go with raw or suffix", "images")
 

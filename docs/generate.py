@@ -6,12 +6,12 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import flag_of, other_flags
+from tokenloom.cli.flags import other_flags
 from tokenloom.cli.foreign_flags import REQUEST_DEFAULTS
 from tokenloom.cli.help import GROUPS, describe
 from tokenloom.options import Options
 from tokenloom.options.reading import SPELLINGS
-from tokenloom.serving.settings import EngineSettings
+from tokenloom.serving.settings import EngineSettings, flag_of
 
 
 def code(names: list[str]) -> str:

@@ -106,9 +106,8 @@ def test_many_choices_never_fill_the_queue(batch):
 def test_a_pipe_is_answered_as_it_comes_and_a_signal_ends_the_wait(small):
     command = [*COMMAND, "batch", small, "-i", "-", "-o", "-"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        command, **pipes, preexec_fn=lambda: signal.signal(2, signal.SIG_IGN)
-    ) as process:  # as after &
+    # Ctrl-C is ignored, as in a job that a script has started with &.
+    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN)) as process:
         process.stdin.write(f"{request(1)}\n".encode())
         process.stdin.flush()
         assert json.loads(process.stdout.readline())["error"] is None

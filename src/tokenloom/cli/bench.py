@@ -15,6 +15,7 @@ from tokenloom.bench.client import Server
 from tokenloom.bench.race import race
 from tokenloom.bench.workloads import WORKLOADS
 from tokenloom.errors import SetupError
+from tokenloom.serving.settings import flag_of
 from tokenloom.suggestions import did_you_mean
 
 
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> int:
     given, stray = parser.parse_known_args(arguments)
     if stray:
         flag = stray[0].partition("=")[0]
-        flags = [f"--{name.replace('_', '-')}" for name in vars(given) if name != "urls"]
+        flags = [flag_of(name) for name in vars(given) if name != "urls"]
         parser.error(f"{flag} is not a flag{did_you_mean(flag, flags)}")
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -10,7 +10,7 @@ import httpx2
 
 from tokenloom.api.in_process import local_client
 from tokenloom.api.settings import ServerSettings
-from tokenloom.cli.flags import Command, SettingSources, flag_of
+from tokenloom.cli.flags import Command, SettingSources
 from tokenloom.cli.local import loaded_registry
 from tokenloom.cli.remote import RemoteSettings, UnreachableError
 from tokenloom.cli.tables import harmless
@@ -20,7 +20,7 @@ from tokenloom.cli.terminal.editor import line_reader
 from tokenloom.errors import SetupError, TokenloomError
 from tokenloom.logs import set_up_logging
 from tokenloom.serving.catalog import listing_for
-from tokenloom.serving.settings import Also, EngineSettings
+from tokenloom.serving.settings import Also, EngineSettings, flag_of
 
 _CANNOT_CHAT = "{} cannot chat; `tokenloom serve` serves its embeddings or scores"
 

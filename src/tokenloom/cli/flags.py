@@ -19,7 +19,7 @@ from tokenloom.cli.command_line import sort_arguments
 from tokenloom.cli.foreign_flags import REQUEST_DEFAULTS
 from tokenloom.errors import SetupError, UsageError
 from tokenloom.files import read_text
-from tokenloom.serving.settings import MACHINE_SETTINGS, Also, EngineSettings, OnlyAsFlag, Secret
+from tokenloom.serving.settings import MACHINE_SETTINGS, Also, EngineSettings, OnlyAsFlag, Secret, flag_of
 from tokenloom.suggestions import did_you_mean
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -209,10 +209,6 @@ def _fault(name: str, message: str, kind: type[BaseModel], given: _Values) -> st
     value, source = given[name]
     shown = "" if Secret() in kind.model_fields[name].metadata else f", not {value!r}"
     return f"{source}: {message.removeprefix('Value error, ')}{shown}"
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def other_flags(info: FieldInfo) -> list[str]:

@@ -24,7 +24,7 @@ from tokenloom.models.vision import with_images
 from tokenloom.models.vision.idefics3 import Idefics3
 from tokenloom.models.vision.model import VisionModel
 from tokenloom.serving.cache_folders import packed_file
-from tokenloom.serving.settings import EngineSettings
+from tokenloom.serving.settings import EngineSettings, flag_of
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def plan_backend(
     """`mtp_file` has the model's MTP head, if that is apart from the model. `vision` is for the native backend."""
     kind, reason = _choose(checkpoint, settings)
     if idle := [name for name, users in _USED_BY.items() if kind not in users and name in settings.model_fields_set]:
-        log.info("These flags have no effect on this backend: %s", " ".join(f"--{n.replace('_', '-')}" for n in idle))
+        log.info("These flags have no effect on this backend: %s", " ".join(map(flag_of, idle)))
     if kind == "native":
         graph = _with_drafting_head(_native_graph(checkpoint), checkpoint, settings, mtp_file)
         for lora_id, lora in enumerate(loras, 1):

@@ -21,7 +21,7 @@ from tokenloom.models.retrieval.pipeline import Task, stated_task
 from tokenloom.serving.backend_selection import Progress
 from tokenloom.serving.cache_folders import packed_file, weight_folder
 from tokenloom.serving.retrieval import Retriever
-from tokenloom.serving.settings import RETRIEVAL_SETTINGS, EngineSettings
+from tokenloom.serving.settings import RETRIEVAL_SETTINGS, EngineSettings, flag_of
 from tokenloom.text.encoder_tokenizer import EncoderTokenizer
 from tokenloom.text.tokenizer_file import TokenizerFile
 
@@ -63,7 +63,7 @@ class RetrievalLoader:
     def load(self, progress: Progress = lambda share: None) -> Retriever:
         settings = self._settings
         if idle := sorted(settings.model_fields_set - RETRIEVAL_SETTINGS):
-            log.info("These flags have no effect on %s: --%s", settings.name, " --".join(idle).replace("_", "-"))
+            log.info("These flags have no effect on %s: %s", settings.name, " ".join(map(flag_of, idle)))
         if self._is_misused:
             log.warning("%s is a reranker, so its vectors will mean little; see --rerank-model", settings.model)
         with ExitStack() as unless_loaded:

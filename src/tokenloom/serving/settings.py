@@ -35,6 +35,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
+def flag_of(name: str) -> str:
+    """Such as --max-model-len for max_model_len."""
+    return "--" + name.replace("_", "-")
+
+
 def _automatic(value: Any) -> Any:
     return None if str(value) in ("0", "-1", "auto") else value
 

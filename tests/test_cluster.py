@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from support import models, protocols
-from support.client import CAT, CHAT, TEXT, force, together, user
+from support.client import CAT, CHAT, TEXT, force, strict_json, together, user
 from support.protocols import RESPONSES
 from support.server import serving
 from support.two_machines import can_be_made, two_machines
@@ -166,22 +167,27 @@ def cut_off_twice(client, other, address):
         return response.json()
 
     def stream(number):
-        with client.http.stream("POST", TEXT, json=client.body(TEXT, prompt=f"{number}", **endless)) as response:
-            last = next((line for line in response.iter_lines() if '"error"' in line or failed), "")
-        failed.extend([last] if '"error"' in last else [])
+        """Its last chunk: an error, or the first to come after the other stream has had one."""
+        body = client.body(TEXT, prompt=f"{number}", seed=number, **endless)
+        with client.http.stream("POST", TEXT, json=body) as response:
+            chunks = (strict_json(line[5:]) for line in response.iter_lines() if line.startswith("data: {"))
+            last = next(chunk for chunk in chunks if "error" in chunk or one_has_ended.is_set())
+        one_has_ended.set()
+        return last
 
     def cut():
         wait_for(lambda: running(client) == {0: 1, 1: 1})
         other.plug(False)
 
     endless = {"max_tokens": 32000, "ignore_eos": True, "stream": True, "temperature": 2}
-    failed = []
+    one_has_ended = threading.Event()
     stored = [respond(word) for word in "abcd"]
     assert {each["id"][:8] for each in stored} == {"resp_r0x", "resp_r1x"}
     expected = [respond("e", previous_response_id=each["id"])["usage"]["input_tokens"] for each in stored]
     jobs = [lambda number=number: stream(number) for number in range(2)]
-    together(*jobs, cut)
-    assert ["has failed" in line for line in failed] == [True]
+    *last_chunks, _ = together(*jobs, cut)
+    errors = [chunk["error"]["message"] for chunk in last_chunks if "error" in chunk]
+    assert errors == ["the replica that was answering has failed"]
     assert [respond("e", previous_response_id=each["id"])["usage"]["input_tokens"] for each in stored] == expected
     other.plug(True)  # before Ray has given it up
     wait_for(lambda: running(client).keys() == {0, 1})

@@ -232,7 +232,8 @@ def test_sighup_reloads_keys_and_models_and_a_bad_file_changes_nothing(small, tm
             write("none\nnew  # Nia", kept=small, added=small)
             reload()
             assert [status("old", "kept"), status("new", "dropped"), status("new", "added")] == [401, 404, 200]
-            assert next(line for line in answer if b"[DONE]" in line or b'"error"' in line) == b"data: [DONE]\n"
+            endings = (b"data: [DONE]", b'data: {"error"')
+            assert next(line for line in answer if line.startswith(endings)) == b"data: [DONE]\n"
         eventually(lambda: "Unloading dropped" in client.log.read_text())
         write("none", kept=small, typo=tmp_path / "nowhere")
         reload()

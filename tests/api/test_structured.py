@@ -96,7 +96,7 @@ def test_max_tokens_holds_inside_forced_text(server):
 
 def test_each_choice_has_its_own_grammar_state(server):
     schema = record(pin={"type": "string", "pattern": "^[0-9]{6}$"})
-    choices = server.choices(CHAT, n=3, temperature=1, response_format=json_format(schema), max_tokens=120)
+    choices = server.choices(CHAT, n=3, temperature=1, seed=0, response_format=json_format(schema), max_tokens=120)
     same(len([valid(choice.text, schema) for choice in choices]), 3)
 
 

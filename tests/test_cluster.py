@@ -3,12 +3,14 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -17,9 +19,12 @@ import pytest
 from support import models, protocols
 from support.client import CAT, CHAT, TEXT, force, strict_json, together, user
 from support.protocols import RESPONSES
-from support.server import serving
+from support.server import COMMAND, serving
 from support.two_machines import can_be_made, two_machines
+from tokenloom.cli.configuration import Configuration
+from tokenloom.cluster.launch import running_replicas
 from tokenloom.cluster.routing import ReplicaRouter, prefix_hashes
+from tokenloom.errors import SetupError
 
 
 def test_a_conversation_returns_unless_its_replica_is_overloaded_or_gone():
@@ -117,6 +122,22 @@ def test_two_replicas():
         wait_for(lambda: running(client).keys() == {0, 1})
 
 
+@pytest.mark.extras
+def test_ray_cannot_pick_the_servers_port_for_itself(instant, monkeypatch):
+    def init(**options):
+        socket.create_server(address).close()
+        raise RuntimeError("the port was free")
+
+    monkeypatch.setattr("ray.init", init)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # the launcher sets Ray's variables
+    config = Configuration.read([str(instant), "--replicas", "1"])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        replicas = running_replicas(config.catalog, config.keys, config.settings, listener)
+        with pytest.raises(SetupError, match="already in use"), replicas:
+            pass
+
+
 # Ray gives a machine up after half a minute of silence with these, and after a minute without.
 RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_health_check_timeout_ms": "1000", "RAY_health_check_period_ms": "1000"}
 RAY |= {"RAY_health_check_failure_threshold": "18", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "HF_HUB_OFFLINE": "1"}
@@ -137,27 +158,70 @@ def count_machines(address):
         return int(file.read())
 
 
-@pytest.mark.extras
-def test_a_machine_that_is_cut_off_costs_only_its_open_requests_and_rejoins(instant, tmp_path):
+@pytest.fixture
+def cluster():
+    """Two machines, with Ray running on the head. `flags` and `env` are for a server there."""
     if not can_be_made():
         pytest.skip("making network namespaces takes root and iproute2")
-    (keys := tmp_path / "keys").write_text("old")
     with two_machines() as (head, other), tempfile.TemporaryDirectory() as folder:  # Ray needs a short path
         address = f"{head.address}:6379"
         start_ray(head, "--head", "--include-dashboard", "false", "--temp-dir", folder)
-        start_ray(other, "--address", address)
-        flags = ["--replicas", 2, "--ray-address", address, "--threads", 1, "--api-key-file", keys]
+        flags = ["--ray-address", address, "--threads", "1", "--drain-seconds", "1"]
+        yield SimpleNamespace(head=head, other=other, address=address, flags=flags, env=RAY | {"RAY_TMPDIR": folder})
 
-        def serve():
-            env = RAY | {"RAY_TMPDIR": folder}
-            with serving(instant, *flags, "--max-model-len", 32768, "--drain-seconds", 1, env=env) as client:
-                cut_off_twice(client, other, address)
-                keys.write_text("new")
-                client.process.send_signal(signal.SIGHUP)
-                wait_for(lambda: client.http.get("/models", headers={"authorization": "Bearer old"}).status_code == 401)
-                assert client.http.get("/models", headers={"authorization": "Bearer new"}).status_code == 200
 
-        head.run(serve)
+@pytest.mark.extras
+def test_a_server_that_fails_or_stops_frees_its_port(cluster, instant):
+    flags = [*cluster.flags, "--port", "8000"]
+
+    def serve():
+        command = [*COMMAND, "serve", instant, *flags, "--lora-modules", f"absent={instant}"]
+        failed = subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True, timeout=300)
+        assert "the replicas could not start" in failed.stderr
+        for _ in range(2):
+            with serving(instant, *flags, env=cluster.env) as client:
+                client.alive()
+
+    cluster.head.run(serve)
+
+
+@pytest.mark.extras
+def test_a_proxy_that_was_already_running_is_used_and_left_running(cluster, instant, tmp_path):
+    env = os.environ | cluster.env
+    start = f"import ray.serve; ray.init({cluster.address!r}); ray.serve.start(http_options={{'port': 9000}})"
+
+    def status():
+        return httpx.get("http://127.0.0.1:9000/health", trust_env=False).status_code
+
+    def serve():
+        subprocess.run([sys.executable, "-c", start], env=env, check=True, timeout=120)
+        with (log := tmp_path / "log").open("w") as file:
+            server = subprocess.Popen([*COMMAND, "serve", instant, *cluster.flags], env=env, stderr=file)
+        wait_for(lambda: "Serving " in log.read_text() or server.poll() is not None)
+        assert "--port have no effect" in log.read_text() and ":8000" not in log.read_text()
+        assert status() == 200
+        server.terminate()
+        assert server.wait(60) == 0
+        wait_for(lambda: status() == 404)
+
+    cluster.head.run(serve)
+
+
+@pytest.mark.extras
+def test_a_machine_that_is_cut_off_costs_only_its_open_requests_and_rejoins(cluster, instant, tmp_path):
+    (keys := tmp_path / "keys").write_text("old")
+    start_ray(cluster.other, "--address", cluster.address)
+    flags = [*cluster.flags, "--replicas", 2, "--api-key-file", keys, "--max-model-len", 32768]
+
+    def serve():
+        with serving(instant, *flags, env=cluster.env) as client:
+            cut_off_twice(client, cluster.other, cluster.address)
+            keys.write_text("new")
+            client.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: client.http.get("/models", headers={"authorization": "Bearer old"}).status_code == 401)
+            assert client.http.get("/models", headers={"authorization": "Bearer new"}).status_code == 200
+
+    cluster.head.run(serve)
 
 
 def cut_off_twice(client, other, address):

@@ -117,10 +117,9 @@ def _serve_replicas(config: Configuration, listener: socket.socket, signals: Sig
 
     settings = config.settings.model_copy(update={"port": listener.getsockname()[1]})
     address = _address(listener)
-    listener.close()  # Ray's proxy takes the port
     # Ray takes SIGTERM for itself as it starts, so our handlers come after it.
     with (
-        running_replicas(config.catalog, config.keys, settings) as cluster,
+        running_replicas(config.catalog, config.keys, settings, listener) as cluster,
         signals.queued(signal.SIGINT, signal.SIGTERM, RELOAD),
     ):
 
@@ -129,6 +128,9 @@ def _serve_replicas(config: Configuration, listener: socket.socket, signals: Sig
             log.info("Reloaded: %d keys; %d named models", len(fresh.keys.callers), len(fresh.catalog.named))
 
         what = config.catalog.named[0].name if config.catalog.named else "the models on disk"
+        if not cluster.has_own_proxy:
+            log.warning("Ray Serve was already running on this cluster, so --host and --port have no effect")
+            address = "the address of Ray Serve's proxy"
         log.info("Serving %s on %d replicas at %s", what, settings.replicas or 1, address)
         _wait_to_stop(config, signals, apply, lambda: True)
 

@@ -1,9 +1,10 @@
 """Deploys the gateway and the replicas."""
 
 import os
+import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from tokenloom.cluster.replica import Replica
 from tokenloom.errors import SetupError
 from tokenloom.serving.catalog import Catalog
 
+_APPLICATION = "tokenloom"
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _UNBOUNDED = 100_000  # Serve's default of 5 open requests would starve batching; the engine has its own queue
 _REMINDER_SECONDS = 2.0
@@ -23,9 +25,13 @@ _CALL_SECONDS = 10.0
 
 
 class Cluster:
-    """It holds the keys and the catalog, and keeps giving them to the gateway, which Ray may have started again."""
+    """It holds the keys and the catalog, and keeps giving them to the gateway, which Ray may have started again.
 
-    def __init__(self, gateway: Any, catalog: Catalog, keys: Keys, threads: int) -> None:
+    A cluster has one Serve proxy. Unless `has_own_proxy`, that was running already, and kept its host and port.
+    """
+
+    def __init__(self, gateway: Any, catalog: Catalog, keys: Keys, threads: int, has_own_proxy: bool) -> None:
+        self.has_own_proxy = has_own_proxy
         self._gateway = gateway
         self._threads = threads
         self._latest = (_for_replicas(catalog, threads), keys, 0)
@@ -50,8 +56,10 @@ class Cluster:
 
 
 @contextmanager
-def running_replicas(catalog: Catalog, keys: Keys, settings: ServerSettings) -> Iterator[Cluster]:
-    """They serve for as long as the block lasts."""
+def running_replicas(
+    catalog: Catalog, keys: Keys, settings: ServerSettings, listener: socket.socket
+) -> Iterator[Cluster]:
+    """They serve for as long as the block lasts. `listener` holds the port until Ray's proxy takes it."""
     require_extra("ray", "--replicas")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or requests would lose their log lines
@@ -69,26 +77,32 @@ def running_replicas(catalog: Catalog, keys: Keys, settings: ServerSettings) -> 
         "num_cpus": count * threads,
         "object_store_memory": 1 << 28,
     }
-    try:
-        ray.init(**({"address": settings.ray_address} if settings.ray_address else local), logging_level="warning")
-        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
-        # The gateway has the stored responses, so it stays on this machine, whichever others are lost.
-        here = ray.get_runtime_context().get_node_id()
-        address = next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
-        application = _application(serve, _for_replicas(catalog, threads), settings, address)
-        cluster = Cluster(serve.run(application, name="tokenloom"), catalog, keys, threads)
-    except Exception as error:  # Ray has no narrower one, and wraps a replica's own in a traceback
-        ray.shutdown()
-        raise SetupError(f"the replicas could not start: {str(error).strip().rpartition(chr(10))[2][:400]}") from None
-    try:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(**({"address": settings.ray_address} if settings.ray_address else local), logging_level="warning")
+            has_own_proxy = not serve.status().proxies
+            stack.callback(_withdraw, serve, has_own_proxy)
+            listener.close()  # no sooner, since Ray's processes pick free ports for themselves as they start
+            serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
+            # The gateway has the stored responses, so it stays on this machine, whichever others are lost.
+            here = ray.get_runtime_context().get_node_id()
+            address = next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
+            application = _application(serve, _for_replicas(catalog, threads), settings, address)
+            cluster = Cluster(serve.run(application, name=_APPLICATION), catalog, keys, threads, has_own_proxy)
+        except Exception as error:  # Ray has no narrower one, and wraps a replica's own in a traceback
+            cause = str(error).strip().rpartition("\n")[2][:400]
+            raise SetupError(f"the replicas could not start: {cause}") from None
+        stack.callback(cluster.close)
         yield cluster
-    finally:
-        cluster.close()
-        if settings.ray_address:
-            serve.delete("tokenloom")
-        else:
-            serve.shutdown()
-        ray.shutdown()
+
+
+def _withdraw(serve: Any, has_own_proxy: bool) -> None:
+    """Serve's proxy would outlive us and keep the port, so it goes too, unless it is someone else's or in their use."""
+    if has_own_proxy and serve.status().applications.keys() <= {_APPLICATION}:
+        serve.shutdown()
+    else:
+        serve.delete(_APPLICATION)
 
 
 def _for_replicas(catalog: Catalog, threads: int) -> Catalog:

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +20,7 @@ from support.client import CAT, CHAT, TEXT, force, strict_json, together, user
 from support.protocols import RESPONSES
 from support.server import COMMAND, serving
 from support.two_machines import can_be_made, two_machines
+from support.waiting import eventually
 from tokenloom.cli.configuration import Configuration
 from tokenloom.cluster.launch import running_replicas
 from tokenloom.cluster.routing import ReplicaRouter, prefix_hashes
@@ -48,10 +48,8 @@ def running(client):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    """Ray is slow to start a replica, and each look goes through the cluster."""
+    eventually(condition, seconds=180, pause=0.2)
 
 
 def hit_rate(client):

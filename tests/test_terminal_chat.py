@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from support.client import CAT, force
 from support.pictures import disc
 from support.server import COMMAND
 from support.tiny import FEW_TOKENS, write_model
+from support.waiting import eventually
 from tokenloom.cli import main
 from tokenloom.cli.terminal.conversation import Conversation
 
@@ -67,7 +69,13 @@ def test_editing_history_pasting_and_ctrl_c_on_a_terminal(server, tmp_path):
 
     env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     flags = [*attached(server), "--defaults", json.dumps({"logit_bias": force(CAT)})]
-    with pexpect.spawn(COMMAND[0], [*COMMAND[1:], "chat", *flags], env=env, timeout=60) as terminal:
+    command = [*COMMAND, "chat", *flags]
+
+    def heed_ctrl_c():
+        """Tests that a script has put in the background ignore it, and their children would too."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with pexpect.spawn(command[0], command[1:], env=env, timeout=60, preexec_fn=heed_ctrl_c) as terminal:
 
         def type_in(keys, then):
             terminal.expect_exact(b"\x1b[?2004h")  # the editor is listening
@@ -79,9 +87,10 @@ def test_editing_history_pasting_and_ctrl_c_on_a_terminal(server, tmp_path):
         type_in("ystem sage\x01/s\r", "System message: sage")
         type_in("\x1b[A!\r", "System message: sage!")
         type_in("/set max_tokens=1900\r", "max_tokens = 1900")
+        cancelled = server.metric("request_cancellations")
         type_in("Go on.\r", " cat")
         terminal.sendintr()
-        server.wait_running(0)
+        eventually(lambda: server.metric("request_cancellations") == cancelled + 1)
         type_in("\x04", "")
         terminal.expect(pexpect.EOF)
     (history,) = tmp_path.rglob("history*")

@@ -324,8 +324,10 @@ def test_a_double_click_sends_one_message_and_a_later_click_stops_it(page, serve
     page.dblclick("#send")
     page.wait_for_selector("#queue b:text-is('1 + 0')")
     page.wait_for_function("() => parseInt(document.querySelector('.stats').textContent) > 60")
+    cancelled = server.metric("request_cancellations")
     page.click("#send:text-is('Stop')")
     server.wait_running(0)
+    assert server.metric("request_cancellations") == cancelled + 1
     assert len(page.sent) == 1 and page.is_visible(".note:text-is('Stopped.')")
 
 

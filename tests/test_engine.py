@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.fake import CONTEXT, cache_layout, hold_first_step, outcome, rig
+from support.slow import slow_except
 from support.waiting import eventually
 from tokenloom.cache_layout import PageKind
 from tokenloom.errors import EngineError, OverloadedError
@@ -39,7 +40,6 @@ requests = st.tuples(st.lists(prompts, min_size=1, max_size=2), options, st.samp
 
 
 KINDS = {"full": {}, "window": {"window": 7}, "state": {"states": 1}, "all": {"window": 18, "states": 1}}
-SOME_SLOW = [pytest.param(name, marks=pytest.mark.slow) if name in ("window", "state") else name for name in KINDS]
 
 
 def watch_pages(made):
@@ -66,7 +66,7 @@ def watch_pages(made):
     made.backend.before_step = check
 
 
-@pytest.mark.parametrize("kinds", SOME_SLOW)
+@pytest.mark.parametrize("kinds", slow_except(KINDS, "all"))
 @settings(max_examples=20)
 @given(
     requests=st.lists(requests, min_size=1, max_size=6),

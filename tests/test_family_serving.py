@@ -8,6 +8,7 @@ from support import models
 from support.client import VOCAB
 from support.fake import outcome
 from support.families import FAMILIES, store_as_mxfp4
+from support.slow import slow_except
 from tokenloom.chat.messages import read_messages
 from tokenloom.engine.token_list import common_length
 from tokenloom.events import Finish
@@ -23,10 +24,7 @@ EACH_KIND = ("qwen3.5", "gemma4 e2b", "lfm3", "nemotron moe", "glm")  # of cache
 PLAIN = Options(seed=1, max_tokens=40, logprobs=2, ignore_eos=True, allowed_token_ids=WORDS, temperature=0.3)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[name if name in EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
-)
+@pytest.fixture(scope="module", params=slow_except(FAMILIES, *EACH_KIND))
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("family")
     config = FAMILIES[request.param] | {"vocab_size": VOCAB}

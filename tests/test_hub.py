@@ -267,9 +267,9 @@ def closed_port():
     ("model", "environment", "message"),
     [
         ("a/plain", {}, "a/plain is gated: accept its terms"),
-        ("a/gguf", {}, "a/gguf is gated: accept its terms"),
+        pytest.param("a/gguf", {}, "a/gguf is gated: accept its terms", marks=pytest.mark.slow),
         ("a/secret", {}, "no such folder or hub model (set HF_TOKEN if it is private)"),
-        ("a/plian", {}, "a/plian: no such folder or hub model"),
+        pytest.param("a/plian", {}, "a/plian: no such folder or hub model", marks=pytest.mark.slow),
         ("a/gguf:Q2_K", {}, "no GGUF file for Q2_K; it has: m-Q4_0.gguf, m-Q8_0.gguf"),
         ("a/plain", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE is set"),
         ("a/plain", {"HF_ENDPOINT": closed_port()}, "could not be downloaded"),

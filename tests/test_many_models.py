@@ -33,7 +33,11 @@ def adapt(base, folder, **config):
 
 @pytest.mark.parametrize(
     ("shape", "as_gguf"),
-    [({}, True), ({"kind": "phi3"}, False), (QWEN_WITH_VISION, False)],
+    [
+        ({}, True),
+        pytest.param({"kind": "phi3"}, False, marks=pytest.mark.slow),
+        pytest.param(QWEN_WITH_VISION, False, marks=pytest.mark.slow),
+    ],
     ids=["llama", "phi3", "qwen3.5 with vision"],
 )
 def test_adapters_match_peft_mixed_in_one_batch(shape, as_gguf, tmp_path):

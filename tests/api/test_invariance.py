@@ -1,5 +1,7 @@
 """The same request gives the same bits, against the real server."""
 
+import pytest
+
 from support.client import (
     CHAT,
     NO_EOS,
@@ -59,6 +61,7 @@ def test_threads_speculation_and_a_tiny_cache_change_nothing(server):
         assert other.metric("num_preemptions_total") > 0
 
 
+@pytest.mark.slow
 def test_a_draft_model_another_instruction_set_and_a_restart_from_disk_change_nothing(server, tmp_path):
     text = "The tide came in and the tide went out. " * 12 + "What happened?"
     shape = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}}

@@ -10,6 +10,7 @@ from support import models
 from support.client import record
 from support.grammars import Language
 from support.replies import REAL, calls_in, chat_from, parse, real_chat
+from support.slow import slow_except
 from tokenloom.chat import detection
 from tokenloom.chat.layout import ReplyLayout, ReplyStart
 from tokenloom.chat.messages import tool_call
@@ -38,6 +39,7 @@ FORMATS = {
     "smollm2": "fallback",
     "gemma3": "fallback",
 }
+SOME_SLOW = slow_except(REAL, *FORMATS)
 STRING = {"type": "string"}
 TOOLS = (
     Tool(
@@ -111,7 +113,7 @@ def check_own_turn(source):
 WRITE_CALLS = [name for name in REAL if "tool_calls" in models.chat_template(name)]
 
 
-@pytest.mark.parametrize("name", WRITE_CALLS)
+@pytest.mark.parametrize("name", slow_except(WRITE_CALLS, *FORMATS.keys() & WRITE_CALLS))
 def test_a_models_own_turn_is_accepted_and_read_back(name):
     check_own_turn(models.chat_template(name))
 
@@ -124,7 +126,7 @@ def test_the_format_of_a_family_that_we_do_not_know_is_derived(name, monkeypatch
     assert check_own_turn(source).reply.name == "derived"
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_no_ordinary_history_is_refused_or_loses_anything(name):
     for kind, messages in HISTORIES.items():
         tools = TOOLS if "call_" in json.dumps(messages) else ()
@@ -140,7 +142,7 @@ def test_a_late_system_message_leaves_the_prompt_before_it_as_it_was(name):
     assert after.startswith(before[: before.index("W_next")])
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_prose_and_the_order_of_results_do_not_change_how_a_prompt_ends(name):
     plain, odd = (
         real_chat(name).render([QUESTION, *turn], Options(tools=TOOLS)).text
@@ -203,7 +205,7 @@ def test_an_end_token_inside_a_reply_does_not_end_it():
     assert tokenizer.decode(tokenizer.end_tokens) == "</s><|return|><|call|>"
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_every_effort_is_taken_and_off_stops_the_thinking(name):
     chat = real_chat(name)
     for effort in EFFORTS:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import models
 from support.client import FLAG, LAMP, user
 from support.server import serving
+from support.slow import slow_except
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +139,7 @@ def places(value):
         yield from places(value[key])
 
 
-@pytest.mark.parametrize("route", BODIES)
+@pytest.mark.parametrize("route", slow_except(BODIES, "/v1/chat/completions"))
 @settings(max_examples=150)
 @given(data=st.data())
 def test_a_valid_body_with_odd_values_in_it(quick, route, data):

@@ -10,6 +10,7 @@ from support.client import record
 from support.gardens import Garden
 from support.grammars import BYTES, Language
 from support.random_schemas import random_schema
+from support.slow import slow_except
 from tokenloom.chat.layout import ReplyLayout
 from tokenloom.decoding.compiler import GrammarCompiler
 from tokenloom.errors import RequestError
@@ -192,7 +193,7 @@ def test_compiling_has_a_time_limit():
         GrammarCompiler(BYTES, seconds=0).compile(OutputFormat("json", Garden.model_json_schema()), ReplyLayout())
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", slow_except(range(0, 400, 100), 0, 100))
 def test_no_answer_is_invalid_unless_a_keyword_is_named(first_seed):
     num_checked = 0
     for seed in range(first_seed, first_seed + 100):

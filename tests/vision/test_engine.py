@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.fake import CONTEXT, cache_layout, hold_first_step, outcome, rig
+from support.slow import slow_except
 from support.waiting import eventually
 from tokenloom.engine import image_queue
 from tokenloom.engine.prompt_images import PlacedImage, PlacedTile, PromptImages
@@ -80,7 +81,10 @@ options = st.builds(
 )
 
 
-@pytest.mark.parametrize("kinds", [{}, {"window": 7}, {"window": 18, "states": 1}], ids=["full", "window", "all"])
+KINDS = {"full": {}, "window": {"window": 7}, "all": {"window": 18, "states": 1}}
+
+
+@pytest.mark.parametrize("kinds", slow_except(KINDS, "all"))
 @settings(max_examples=40)
 @given(
     requests=st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=2), options), min_size=1, max_size=5),
@@ -108,9 +112,9 @@ def test_any_load_with_images_gives_the_outputs_of_running_alone(
 ):
     expected = []
     for request in requests:
-        with seeing(is_bidirectional, idle=0, running=1, **kinds) as alone:
+        with seeing(is_bidirectional, idle=0, running=1, **KINDS[kinds]) as alone:
             expected.append(outcome(alone.submit(*request)))
-    cache = {"page_tokens": page_tokens, "max_block": BLOCK * is_bidirectional, "states": 0} | kinds
+    cache = {"page_tokens": page_tokens, "max_block": BLOCK * is_bidirectional, "states": 0} | KINDS[kinds]
     cache["window_pages"] = cache_layout(**cache).window_pages_for(CONTEXT) + spare
     cache |= {"pages": CONTEXT // page_tokens + spare, "states": cache["states"] * (1 + spare)}
     disk = tmp_path_factory.mktemp("pages") if uses_disk else None

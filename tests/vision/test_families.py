@@ -17,6 +17,7 @@ from support import models, vision
 from support.client import together
 from support.families import as_published, edit_config
 from support.pictures import blotches
+from support.slow import slow_except
 from support.vision import SEEING
 from support.waiting import eventually
 from tokenloom import LLM, _kernels
@@ -25,7 +26,7 @@ from tokenloom.models.vision import build_vision
 from tokenloom.models.vision.model import Size
 
 WIDE, TALL, SMALL = blotches(150, 100), blotches(70, 190, 1), blotches(31, 23, 2)
-SOME_SLOW = [pytest.param(name, marks=[pytest.mark.slow] if name.endswith(("e2b", "12b")) else []) for name in SEEING]
+SOME_SLOW = slow_except(SEEING, "smolvlm", "qwen3.5", "gemma3", "gemma4 31b")
 SCORED = {"prompt_logprobs": 3, "logprobs": 3, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
 
 
@@ -56,7 +57,7 @@ def bits(answer):
     return [(token.id, token.logprob, token.top) for token in answer.tokens]
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", SOME_SLOW)
 def test_a_family_matches_transformers(name, seeing_family):
     with LLM(seeing_family(name), quantization="none") as llm:
         assert error_against_transformers(name, seeing_family(name), llm) < 0.005

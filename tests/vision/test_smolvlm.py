@@ -9,6 +9,7 @@ from support.client import CHAT, json_format, record, tool, user, valid
 from support.pictures import blotches, disc, parts, sign
 from support.protocols import MESSAGES, RESPONSES
 from support.server import serving
+from support.slow import slow_except
 from support.vision import SMOLVLM
 from support.waiting import eventually
 from tokenloom import LLM
@@ -88,7 +89,7 @@ def test_the_sdks_get_right_descriptions(client):
     assert client.http.get("/props").json()["modalities"]["vision"]
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", slow_except([False, True], True))
 def test_schemas_tools_and_logprobs_act_on_an_image(client, stream):
     schema = record(colour={"enum": ["red", "green", "blue"]})
     fields = {"messages": user(parts(disc("green"), COLOUR, detail="low")), "max_tokens": 40, "stream": stream}

@@ -9,6 +9,7 @@ import pytest
 from support import protocols
 from support.client import CAT, CHAT, DOG, EOS, FLAG, LAMP, NO_EOS, PING, TEXT, force, json_format, record
 from support.protocols import LLAMA, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
+from support.slow import slow_except
 from tokenloom.options import Body, Options, read_options
 from tokenloom.options.reading import SPELLINGS
 
@@ -147,7 +148,7 @@ def baseline(thinker):
     return lambda route, base: seen(route, repr(base))
 
 
-@pytest.mark.parametrize("route", [*ROUTES[:-1], pytest.param(OLLAMA_GENERATE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", slow_except(ROUTES, *ROUTES[:-1]))
 @pytest.mark.parametrize("option", CASES)
 def test_the_option_acts_or_is_refused(thinker, baseline, route, option):
     case = CASES[option]
